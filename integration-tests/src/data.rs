@@ -89,5 +89,8 @@ pub fn await_unclaimed(worker: &Worker, count: usize) {
 
 /// Whether byte `at` of a blank tensor has been written, which may be happening right now.
 pub fn has_landed(tensor: &Tensor, at: i64) -> bool {
-    tensor.select(&[at.into()]).unwrap().to_vec::<u8>().unwrap() != [0]
+    let byte = tensor.select(&[at.into()]).unwrap();
+    assert!(byte.device().is_host());
+    // SAFETY: the byte is in host memory that `byte` keeps alive, and any value of it will do.
+    unsafe { byte.address().read_volatile() != 0 }
 }

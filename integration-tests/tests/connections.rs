@@ -109,7 +109,7 @@ fn another_protocol_version_is_refused_with_both_versions() {
     assert_error(
         &delivery.wait().unwrap_err(),
         Code::FailedPrecondition,
-        "versions 7 to 9, and this worker 1 to 1",
+        "versions 7 to 9, and this worker 2 to 2",
     );
 }
 

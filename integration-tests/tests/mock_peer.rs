@@ -28,7 +28,7 @@ impl Transport for Sockets {
     }
 
     async fn connect(&self, pairing: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
-        pairing.exchange(&[1]).await?;
+        pairing.exchange_message(&(1u8, [pairing.local_addr(), pairing.peer_addr()])).await?;
         let _ = self.0.send(pairing.sockets(2).await?);
         let (silent, other_end) = tokio::io::duplex(1);
         std::mem::forget(other_end);

@@ -277,14 +277,13 @@ on_both_edges! {
 }
 
 #[tokio::test]
-async fn an_edge_within_a_worker_shares_the_buffer_and_the_senders_stream() {
-    let edge = Edge::new(false);
-    for source in [bytes(1 << 20, 1), device::blank(16).with_stream(device::stream(7))] {
-        edge.from.send(edge.to.name(), "foo", &source).unwrap();
-        let received = edge.to.recv(edge.from.name(), "foo").await.unwrap().into_tensor().unwrap();
-        assert!(received.buffer().ptr_eq(source.buffer()));
-        assert_eq!(received.stream(), source.stream());
-    }
+async fn an_edge_within_a_worker_copies_on_the_same_device_after_the_senders_stream() {
+    let (edge, stream) = (Edge::new(false), device::stream(7));
+    let source = device::upload_later(device::blank(16).with_stream(stream), &bytes(16, 1), stream);
+    edge.from.send(edge.to.name(), "foo", &source).unwrap();
+    let received = edge.to.recv(edge.from.name(), "foo").await.unwrap().into_tensor().unwrap();
+    assert!(*received.device() == SIM && !received.buffer().ptr_eq(source.buffer()));
+    assert_pattern(device::download(&received), 16, 1);
 }
 
 #[tokio::test]

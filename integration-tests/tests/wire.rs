@@ -1,5 +1,5 @@
-//! A peer that is written from `docs/protocol.md` alone, byte by byte. It stands for a released
-//! worker, so what it sends and expects must never change.
+//! A peer that is written from `docs/protocol.md` alone, byte by byte. A change to what it sends
+//! or expects needs a new version of the protocol.
 
 use std::{
     io::{Read, Write},
@@ -25,6 +25,10 @@ fn varint(mut number: u64) -> Vec<u8> {
 /// The varint at the front of `bytes`, as it is, and the rest.
 fn split_varint(bytes: &[u8]) -> (&[u8], &[u8]) {
     bytes.split_at(1 + bytes.iter().position(|byte| *byte < 0x80).unwrap())
+}
+
+fn address(loopback: SocketAddr) -> Vec<u8> {
+    [&[0, 127, 0, 0, 1], &*varint(loopback.port().into())].concat()
 }
 
 fn read(stream: &mut TcpStream, len: usize) -> Vec<u8> {
@@ -54,10 +58,10 @@ struct Channel(TcpStream, snow::TransportState);
 impl Channel {
     /// `highest` is the last version that this peer claims to know.
     fn open(worker: &Worker, highest: u8) -> Self {
-        let ours = [&b"tensorlane\x01\x00"[..], &[highest, 0, 0, 1]].concat();
+        let ours = [&b"tensorlane\x02\x00"[..], &[highest, 0, 0, 1]].concat();
         let mut stream = dial(worker, &[&ours]);
         let theirs = read(&mut stream, 16);
-        assert!(theirs.starts_with(b"tensorlane\x01\x00") && theirs.ends_with(&[0, 1]));
+        assert!(theirs.starts_with(b"tensorlane\x02\x00") && theirs.ends_with(&[0, 1]));
         let (key, prologue) =
             (blake3::derive_key("tensorlane 1 handshake", SECRET), [ours, theirs].concat());
         let noise = snow::Builder::new("Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s".parse().unwrap());
@@ -98,10 +102,15 @@ impl Channel {
 
     /// Returns the sockets for frames and for the lane.
     fn connect_tcp(&mut self, worker: &Worker, highest: u8) -> (TcpStream, TcpStream) {
-        assert_eq!(self.exchange(&[&[0, 1, 1]]), [0, 1, 1]);
+        let [here, there] =
+            [self.0.local_addr(), self.0.peer_addr()].map(|at| address(at.unwrap()));
+        let say = |ends: [&[u8]; 2]| {
+            [&[0, (1 + ends.concat().len()) as u8, 1], ends[0], ends[1]].concat()
+        };
+        assert_eq!(self.exchange(&[&say([&here, &there])]), say([&there, &here]));
         let tokens = self.exchange(&[&[0, 0]]);
         let tokens = tokens.strip_prefix(&[0, 64]).unwrap();
-        let join = |token| dial(worker, &[b"tensorlane\x01\x00", &[highest, 0, 1, 0], token]);
+        let join = |token| dial(worker, &[b"tensorlane\x02\x00", &[highest, 0, 1, 0], token]);
         let sockets = (join(&tokens[..32]), join(&tokens[32..]));
         assert_eq!(self.exchange(&[&[0, 0]]), [0, 0]);
         assert_eq!(self.exchange(&[&[1]]), [1]);
@@ -155,7 +164,7 @@ impl Peer {
 
 #[test]
 fn small_values_go_both_ways_also_with_a_peer_that_knows_later_versions() {
-    for highest in [1, 200] {
+    for highest in [2, 200] {
         let mut peer = Peer::connect(highest);
         peer.say(&[b"\x00\x05\x00\x02k\n\x00", &[1, 4, 1, 3], b"abc"]);
         let value = peer.worker.recv("a", "k").wait().unwrap().into_tensor().unwrap();
@@ -173,7 +182,7 @@ fn small_values_go_both_ways_also_with_a_peer_that_knows_later_versions() {
 
 #[test]
 fn a_large_value_is_pushed_into_what_the_worker_exposes() {
-    let (mut peer, bytes) = (Peer::connect(1), Vec::from_iter((0..100_000).map(|at| at as u8)));
+    let (mut peer, bytes) = (Peer::connect(2), Vec::from_iter((0..100_000).map(|at| at as u8)));
     let len = varint(bytes.len() as u64);
     peer.say(&[b"\x00\x05\x00\x02k\n\x02", &[1, 4, 1], &len]);
     let receive = peer.worker.recv("a", "k").start().unwrap();
@@ -193,7 +202,7 @@ fn a_large_value_is_pushed_into_what_the_worker_exposes() {
 
 #[test]
 fn a_slice_of_the_latest_version_is_fetched() {
-    let mut peer = Peer::connect(1);
+    let mut peer = Peer::connect(2);
     let value = Tensor::from_vec(&[4], b"abcd".to_vec()).unwrap();
     let publication = peer.worker.in_step(7).publish("w", value).unwrap();
     peer.say(&[b"\x0c\x09\x01w\x00\x00", &[1, 1, 1, 1, 4, 0, 2]]);
@@ -207,11 +216,11 @@ fn a_slice_of_the_latest_version_is_fetched() {
 #[test]
 fn a_retry_replaces_the_link_if_the_peer_finds_it_better_and_is_not_busy() {
     for (better, busy) in [(false, false), (true, true), (true, false)] {
-        let mut peer = Peer::connect(1);
-        let mut channel = Channel::open(&peer.worker, 1);
+        let mut peer = Peer::connect(2);
+        let mut channel = Channel::open(&peer.worker, 2);
         channel.greet(&peer.worker);
         let epoch = channel.take_turn(&[&[1], &*peer.epoch].repeat(2).concat(), true);
-        let sockets = channel.connect_tcp(&peer.worker, 1);
+        let sockets = channel.connect_tcp(&peer.worker, 2);
         assert_eq!(channel.exchange(&[&[better.into(), busy.into()]]), [0, 0]);
         let _replaced = match better && !busy {
             true => {
@@ -234,11 +243,11 @@ fn a_retry_replaces_the_link_if_the_peer_finds_it_better_and_is_not_busy() {
 fn a_transport_that_fails_at_the_peer_fails_with_its_status() {
     let worker = Peer::worker();
     let receive = worker.recv("a", "k").start().unwrap();
-    let mut channel = Channel::open(&worker, 1);
+    let mut channel = Channel::open(&worker, 2);
     channel.greet(&worker);
     channel.take_turn(&[0, 0], false);
     assert_eq!(channel.exchange(&[&[0]]), [0]);
-    assert_eq!(channel.exchange(&[b"\x02\x09\x00\x08no cable\x00"]), [0, 1, 1]);
+    assert_eq!(channel.exchange(&[b"\x02\x09\x00\x08no cable\x00"])[0], 0);
     let error = receive.wait().unwrap_err();
     assert!(error.to_string().contains("at the peer: no cable"), "{error}");
 }

@@ -12,7 +12,7 @@ use crate::{
     Value, WorkerName, net,
     protocol::{Choice, Destination, Effect, Greeting, Machine, ReceiveRequest, Wanted, Work},
     transport::{Chunk, Inbound},
-    value::{Claimed, codec},
+    value::{Claimed, Out, Outgoing, Ties, codec},
 };
 
 /// The most memory that one input may have us use for a value.
@@ -48,6 +48,10 @@ fn sample() -> Value {
     Bundle::<Value>::map(members.into_iter().chain([("l", list.into())])).unwrap().into()
 }
 
+fn outgoing(value: Value) -> Outgoing {
+    Claimed::source(value).and_then(Outgoing::new).unwrap()
+}
+
 fn read_all(value: &Value) {
     if value.nbytes() <= ROOM {
         Claimed::source(value.clone()).unwrap().append_to(&mut Vec::new());
@@ -58,14 +62,14 @@ fn read_all(value: &Value) {
 /// The description of a value followed by its bytes, and a selection.
 pub fn values(bytes: &[u8]) {
     let mut rest = bytes;
-    if let Some(spec) = codec::take_spec(&mut rest, &SETTINGS).ok().filter(|it| it.nbytes() <= ROOM)
+    if let Some(form) =
+        codec::take_form(&mut rest, &SETTINGS).ok().filter(|it| it.spec.nbytes() <= ROOM)
     {
-        let (value, mut again) = (spec.zeros().unwrap(), Vec::new());
-        let contents = rest.iter().copied().chain(std::iter::repeat(0)).take(spec.nbytes());
-        Claimed::destination(value.clone()).unwrap().fill(&Vec::from_iter(contents));
+        let contents = rest.iter().copied().chain(std::iter::repeat(0)).take(form.nbytes());
+        let (value, mut again) = (form.with_bytes(&Vec::from_iter(contents)).unwrap(), Vec::new());
         read_all(&value);
-        codec::put_spec(&mut again, &value);
-        assert_eq!(codec::take_spec(&mut &*again, &SETTINGS).unwrap(), spec);
+        codec::put_form(&mut again, &value, &Ties::of(&value));
+        assert_eq!(codec::take_form(&mut &*again, &SETTINGS).unwrap(), form);
     }
     if let Ok(select) = codec::take_select(&mut &*bytes, &SETTINGS) {
         let again = codec::select_to_bytes(&select, &SETTINGS).unwrap();
@@ -137,7 +141,8 @@ pub fn session(mut bytes: &[u8]) {
         let (step, name) = (u64::from(kind >> 4 & 1), if kind & 32 == 0 { "" } else { "k" });
         let tensor = || Value::from(Tensor::zeros(DType::U8, &[body.len()]).unwrap());
         let receive = |wanted| {
-            let out = (kind & 64 != 0).then(|| Claimed::destination(tensor()).unwrap());
+            let out = (kind & 64 != 0)
+                .then(|| Claimed::destination(tensor()).and_then(Out::new).unwrap());
             let (key, placement) =
                 (Key::new(there.clone(), here.clone(), name), Default::default());
             ReceiveRequest { step, key, wanted, out, placement }
@@ -156,17 +161,16 @@ pub fn session(mut bytes: &[u8]) {
             }
             10 => {
                 let key = Key::new(here.clone(), there.clone(), name);
-                let value = Claimed::source(tensor()).unwrap();
-                started.extend(machine.send(step, &key, value, |(), _| {}));
+                started.extend(machine.send(step, &key, outgoing(tensor()), |(), _| {}));
             }
-            11 => started.extend(machine.publish(step, name, Claimed::source(sample()).unwrap())),
+            11 => started.extend(machine.publish(step, name, outgoing(sample()))),
             12 => _ = machine.fail(u64::from(*len) + 2, Error::new(Code::Cancelled, "")),
             13 => match tasks.pop() {
                 Some(Effect::Serve(job)) => machine.served(job.0.id, Ok(()), Work::default()),
                 Some(Effect::Receive(job)) => {
                     let value = match job.2 {
-                        Destination::Given(out) => Ok(out),
-                        Destination::New(spec, _) => spec.zeros(),
+                        Destination::Given(landing) => Ok(landing.out.clone()),
+                        Destination::New(form, _) => form.zeros(),
                     };
                     machine.received(job.0.id, value, Work::default());
                 }

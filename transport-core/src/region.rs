@@ -1,11 +1,22 @@
 //! The memory of one transfer, as backends see it.
 
-use std::{any::Any, fmt, ops::Range, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Buffer, DeviceId, Result, Stream, Tensor, Value, value::Claimed};
+use crate::{
+    Buffer, DeviceId, Result, Stream, Tensor, Value,
+    value::{Claimed, Holder, Landing, Purpose, Reservation},
+};
 
 /// A sequence of bytes scattered over any number of buffers, lent to a backend for one transfer.
 ///
@@ -29,11 +40,23 @@ struct Whole {
     cancel: CancellationToken,
     _held: Option<Arc<dyn Any + Send + Sync>>,
     // Declared last, so that the fence falls after the claim has ended.
-    _fence: oneshot::Sender<()>,
+    reach: Reach,
 }
 
-/// Ends when the last clone of its [`Region`] is gone.
-pub(crate) type Fence = oneshot::Receiver<()>;
+/// Ends when the last clone of its [`Region`] is gone. It yields how far from its start a
+/// destination may have been written.
+pub(crate) type Fence = oneshot::Receiver<usize>;
+
+struct Reach {
+    end: AtomicUsize,
+    fence: Option<oneshot::Sender<usize>>,
+}
+
+impl Drop for Reach {
+    fn drop(&mut self) {
+        self.fence.take().map(|fence| fence.send(*self.end.get_mut()));
+    }
+}
 
 /// One contiguous stretch of a [`Region`].
 #[derive(Clone, Copy, Debug)]
@@ -58,21 +81,26 @@ impl Region {
     /// The bytes of `value`, for reading.
     ///
     /// # Errors
-    /// `FailedPrecondition` while a tensor is mutably borrowed.
+    /// `FailedPrecondition` while a tensor is mutably borrowed, or a copy is writing it.
     pub fn source(value: impl Into<Value>) -> Result<Self> {
-        Claimed::source(value.into()).map(Self::unsettled)
+        Self::unsettled(Claimed::source(value.into())?, Purpose::Read)
     }
 
     /// The bytes of `value`, for writing.
     ///
     /// # Errors
-    /// `InvalidArgument` if a tensor is read-only, and `FailedPrecondition` while one is borrowed.
+    /// `InvalidArgument` if a tensor is read-only, and `FailedPrecondition` while one is borrowed
+    /// or being copied.
     pub fn destination(value: impl Into<Value>) -> Result<Self> {
-        Claimed::destination(value.into()).map(Self::unsettled)
+        let region = Self::unsettled(Claimed::destination(value.into())?, Purpose::Destination)?;
+        Landing::save_all_in(|| region.whole.claimed.value().clone());
+        Ok(region)
     }
 
-    fn unsettled(claimed: Claimed) -> Self {
-        Self { settled: false, ..Self::fenced(claimed, CancellationToken::new()).0 }
+    fn unsettled(claimed: Claimed, purpose: Purpose) -> Result<Self> {
+        let reserved = Arc::new(Reservation::new(claimed.value(), purpose, Holder::Caller)?);
+        let (region, _) = Self::holding(claimed, CancellationToken::new(), Some(reserved));
+        Ok(Self { settled: false, ..region })
     }
 
     /// For the plugin ABI: a region, and a future that cancels it and ends behind its fence.
@@ -104,8 +132,9 @@ impl Region {
             end += tensor.nbytes();
             (end, tensor.clone())
         });
-        let (tensors, (_fence, fence)) = (tensors.collect(), oneshot::channel());
-        let whole = Arc::new(Whole { tensors, claimed, cancel, _held, _fence });
+        let (tensors, (fallen, fence)) = (tensors.collect(), oneshot::channel());
+        let reach = Reach { end: AtomicUsize::new(0), fence: Some(fallen) };
+        let whole = Arc::new(Whole { tensors, claimed, cancel, _held, reach });
         (Self { whole, start: 0, end, settled: true }, fence)
     }
 
@@ -163,7 +192,7 @@ impl Region {
             let len = if few {
                 rest.len()
             } else {
-                rest.runs().take(runs.max(1)).map(|run| run.len).sum()
+                rest.list_runs().take(runs.max(1)).map(|run| run.len).sum()
             };
             at += len;
             Some((at - len, rest.slice(0..len)))
@@ -172,6 +201,18 @@ impl Region {
 
     /// Its scatter-gather list, in order. Neighbouring pages of a tensor come merged.
     pub fn runs(&self) -> impl Iterator<Item = Run<'_>> + Send {
+        self.note_reached();
+        self.list_runs()
+    }
+
+    fn note_reached(&self) {
+        if self.is_writable() {
+            self.whole.reach.end.fetch_max(self.end, Relaxed);
+        }
+    }
+
+    /// Like [`runs`](Self::runs), for a caller that touches none of them.
+    pub(crate) fn list_runs(&self) -> impl Iterator<Item = Run<'_>> + Send {
         self.parts().flat_map(|(tensor, range)| {
             let buffer = tensor.buffer();
             tensor.runs(range).map(move |run| Run { buffer, offset: run.start, len: run.len() })
@@ -229,6 +270,7 @@ impl Region {
     /// If the lengths differ, or the region is not a destination in host memory.
     pub fn copy_from(&self, mut bytes: &[u8]) {
         assert!(bytes.len() == self.len() && self.is_host() && self.is_writable());
+        self.note_reached();
         for (tensor, range) in self.parts() {
             let (part, rest) = bytes.split_at(range.len());
             // SAFETY: the tensor is on the host, and claimed for writing.

@@ -266,7 +266,7 @@ mod golden {
     };
 
     #[test]
-    fn the_greeting_and_descriptors_keep_their_bytes_of_protocol_1() {
+    fn the_greeting_and_descriptors_keep_their_bytes_on_the_wire() {
         let port = Port {
             device: "d".into(),
             number: 2,

@@ -73,7 +73,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn messages_and_descriptors_keep_their_bytes_of_protocol_1() {
+    fn messages_and_descriptors_keep_their_bytes_on_the_wire() {
         let batch = Batch { ticket: 5, offset: 6, len: 7, first: 8 };
         let messages = [
             Message::File { file: 5 },

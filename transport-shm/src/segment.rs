@@ -16,8 +16,8 @@ pub(crate) fn map(file: OwnedFd) -> Result<Buffer> {
         .map_raw_read_only(&file)
         .map_err(|cause| Error::io("cannot map the peer's memory", cause))?;
     // SAFETY: the mapping lives as long as its owner, and the seal keeps it backed. The peer can
-    // still write to it: that is harmless to raw copies, and is the stated nature of a lease.
-    Ok(unsafe { Buffer::from_raw(map.as_mut_ptr(), map.len(), DeviceId::CPU, false, map) })
+    // still write to it, which a volatile buffer allows.
+    Ok(unsafe { Buffer::from_volatile(map.as_ptr(), map.len(), map) })
 }
 
 /// A segment for the peer to read, and its file. Unlike a [shareable](Buffer::shareable)
@@ -64,5 +64,5 @@ pub(crate) fn part(mapped: &Buffer, range: Range<usize>) -> Result<Buffer> {
     }
     let address = mapped.address().wrapping_add(range.start);
     // SAFETY: as in `map`; the range lies within `mapped`, which the new buffer keeps alive.
-    Ok(unsafe { Buffer::from_raw(address, range.len(), DeviceId::CPU, false, mapped.clone()) })
+    Ok(unsafe { Buffer::from_volatile(address, range.len(), mapped.clone()) })
 }

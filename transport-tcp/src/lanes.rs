@@ -22,7 +22,7 @@ use transport_core::{
     transport::{Chunk, Direction, Exposure, Inbound, MemoryManager, Pushed, offer_core},
 };
 
-use crate::broken;
+use crate::{broken, loans::Loans};
 
 /// Transfers take turns by the chunk, so a small one waits behind no more than this.
 const MAX_CHUNK: usize = 4 << 20;
@@ -56,6 +56,11 @@ pub(crate) trait Sink: Send + 'static {
     fn can_lend(&self) -> bool {
         false
     }
+
+    /// Its books, if what it lends may have to be recalled.
+    fn loans(&self) -> Option<Arc<Loans>> {
+        None
+    }
 }
 
 /// The reading half of a lane.
@@ -75,6 +80,7 @@ pub(crate) struct Lanes {
     turns: Arc<Semaphore>,
     count: usize,
     can_lend: bool,
+    loans: Vec<Arc<Loans>>,
     closed: CancellationToken,
 }
 
@@ -94,6 +100,7 @@ impl Lanes {
         let turns = Arc::new(Semaphore::new(count));
         Arc::new(Self {
             inbound,
+            loans: sinks.iter().filter_map(|sink| sink.loans()).collect(),
             idle: Arc::new(Mutex::new(sinks)),
             turns,
             count,
@@ -117,6 +124,11 @@ impl MemoryManager for Lanes {
 
     async fn failure(&self) -> Error {
         self.inbound.failure().await
+    }
+
+    async fn recall(&self) {
+        let recalls = self.loans.iter().cloned().map(|loans| async move { loans.recall().await });
+        JoinSet::from_iter(recalls).join_all().await;
     }
 
     async fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {

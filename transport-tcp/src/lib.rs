@@ -14,6 +14,7 @@
 mod congestion;
 mod frames;
 mod lanes;
+mod loans;
 #[cfg(feature = "quic")]
 #[doc(hidden)]
 pub mod quic;
@@ -34,7 +35,7 @@ use transport_core::{
 #[cfg(feature = "quic")]
 #[doc(inline)]
 pub use self::quic::Quic;
-use self::{frames::FrameSocket, lanes::Lanes};
+use self::{frames::FrameSocket, lanes::Lanes, loans::Lending};
 
 const MAX_LANES: usize = 64;
 
@@ -65,7 +66,8 @@ impl Tcp {
         Self { lanes: Some(lanes.clamp(1, MAX_LANES)), ..self }
     }
 
-    /// Whether large sends hand their pages to the kernel in place of copying them. On by default.
+    /// Whether large sends hand their pages to the kernel in place of copying them. On by default,
+    /// except towards a relay or another user on this host, who could read them after a cancel.
     pub fn splice(self, splice: bool) -> Self {
         Self { splice, ..self }
     }
@@ -92,8 +94,9 @@ impl Transport for Tcp {
 
     async fn connect(&self, pairing: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
         let ours = self.lanes.unwrap_or(pairing.settings().bulk_threads.min(4));
-        let theirs = pairing.exchange(&[ours as u8]).await?;
-        let count = theirs.first().map_or(1, |&theirs| usize::from(theirs)).clamp(1, ours);
+        let ends @ [local, peer] = [pairing.local_addr(), pairing.peer_addr()];
+        let (theirs, claimed) = pairing.exchange_message(&(ours as u8, ends)).await?;
+        let count = usize::from(theirs).clamp(1, ours);
         let mut lanes = pairing.sockets(count + 1).await?;
         lanes.iter().for_each(|socket| tune(socket, pairing));
         let frames = lanes.remove(0);
@@ -102,10 +105,13 @@ impl Transport for Tcp {
             return tls::secure(self.identity.get()?, pairing, frames, lanes).await;
         }
         let _context = pairing.bulk_runtime().enter();
-        let halves = lanes.into_iter().map(|lane| socket::split(lane, self.splice));
+        let lending = if self.splice { Lending::over(local, peer, claimed) } else { Lending::Off };
+        let halves = lanes.into_iter().map(|lane| socket::split(lane, lending));
         let halves = halves.collect::<std::io::Result<_>>().map_err(broken)?;
-        let detail =
-            format!("{count} bulk connections{}", if self.splice { ", spliced" } else { "" });
+        let detail = format!(
+            "{count} bulk connections{}",
+            if lending == Lending::Off { "" } else { ", spliced" }
+        );
         Ok(Arc::new(FrameSocket::new(frames, Lanes::start(halves), detail)))
     }
 }

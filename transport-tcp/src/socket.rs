@@ -15,7 +15,10 @@ use rustix::{
 use tokio::io::unix::AsyncFd;
 use transport_core::Region;
 
-use crate::lanes::{Halves, Sink, Source};
+use crate::{
+    lanes::{Halves, Sink, Source},
+    loans::{Lending, Loans},
+};
 
 /// The most iovecs that one call takes.
 const MAX_IOVECS: usize = 1024;
@@ -25,14 +28,16 @@ const PIPE_BYTES: usize = 1 << 20;
 /// A user's pipes share a quota. One that came out smaller than this is slower than copying.
 const MIN_PIPE_BYTES: usize = 256 << 10;
 
-type Socket = Arc<AsyncFd<TcpStream>>;
+pub(crate) type Socket = Arc<AsyncFd<TcpStream>>;
 
 /// Call this in the context of the bulk runtime.
-pub(crate) fn split(socket: TcpStream, splice: bool) -> io::Result<Halves> {
+pub(crate) fn split(socket: TcpStream, lending: Lending) -> io::Result<Halves> {
     // SAFETY: a `TcpStream` owns its descriptor.
     let socket = Arc::new(unsafe { AsyncFd::register(socket) }?);
+    let loans = (lending == Lending::Recallable).then(|| Arc::new(Loans::new(socket.clone())));
+    let splice = lending != Lending::Off;
     Ok((
-        Box::new(Writer { socket: socket.clone(), splice, pipe: None, in_pipe: 0 }),
+        Box::new(Writer { socket: socket.clone(), splice, loans, pipe: None, in_pipe: 0 }),
         Box::new(Reader(socket)),
     ))
 }
@@ -47,18 +52,6 @@ fn iovecs(region: &Region, limit: usize) -> Vec<libc::iovec> {
 
 fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-fn poll_write<T>(
-    socket: &Socket,
-    cx: &mut Context<'_>,
-    mut write: impl FnMut(&TcpStream) -> io::Result<T>,
-) -> Poll<io::Result<T>> {
-    loop {
-        if let Ok(result) = ready!(socket.poll_write_ready(cx))?.try_io(|it| write(it.get_ref())) {
-            return Poll::Ready(result);
-        }
-    }
 }
 
 fn poll_read(
@@ -76,12 +69,28 @@ fn poll_read(
 struct Writer {
     socket: Socket,
     splice: bool,
+    loans: Option<Arc<Loans>>,
     /// Made on first use: the end to read, and the end to write.
     pipe: Option<(OwnedFd, OwnedFd)>,
     in_pipe: usize,
 }
 
 impl Writer {
+    fn poll_write(
+        &self,
+        cx: &mut Context<'_>,
+        mut write: impl FnMut(&TcpStream) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            let mut ready = ready!(self.socket.poll_write_ready(cx))?;
+            if let Ok(result) = ready.try_io(|it| write(it.get_ref())) {
+                let written = result?;
+                self.loans.iter().for_each(|loans| loans.note_written(written));
+                return Poll::Ready(Ok(written));
+            }
+        }
+    }
+
     /// Puts references to the front of `src`'s pages in the empty pipe. `None` if that cannot be
     /// done, for this memory or at all.
     fn lend(&mut self, src: &Region) -> Option<usize> {
@@ -98,6 +107,7 @@ impl Writer {
             libc::vmsplice(pipe.as_raw_fd(), iovecs.as_ptr(), iovecs.len(), libc::SPLICE_F_NONBLOCK)
         };
         self.in_pipe = checked(lent).ok().filter(|&len| len > 0)?;
+        self.loans.iter().for_each(|loans| loans.note_lent(self.in_pipe));
         Some(self.in_pipe)
     }
 }
@@ -116,7 +126,7 @@ impl Sink for Writer {
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_flush(cx))?;
         let flags = if more { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL };
-        poll_write(&self.socket, cx, |socket| Ok(rustix::net::send(socket, bytes, flags)?))
+        self.poll_write(cx, |socket| Ok(rustix::net::send(socket, bytes, flags)?))
     }
 
     fn poll_region(
@@ -129,7 +139,7 @@ impl Sink for Writer {
         if lend && let Some(lent) = self.lend(src) {
             return Poll::Ready(Ok(lent));
         }
-        poll_write(&self.socket, cx, |socket| {
+        self.poll_write(cx, |socket| {
             let iovecs = iovecs(src, usize::MAX);
             // SAFETY: the iovecs cover memory of `src`, which is only read, and only during the call.
             checked(unsafe { libc::writev(socket.as_raw_fd(), iovecs.as_ptr(), iovecs.len() as _) })
@@ -148,7 +158,7 @@ impl Sink for Writer {
                     SpliceFlags::NONBLOCK,
                 )?)
             };
-            match ready!(poll_write(&self.socket, cx, splice))? {
+            match ready!(self.poll_write(cx, splice))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 moved => self.in_pipe -= moved,
             }
@@ -158,6 +168,10 @@ impl Sink for Writer {
 
     fn can_lend(&self) -> bool {
         self.splice
+    }
+
+    fn loans(&self) -> Option<Arc<Loans>> {
+        self.loans.clone()
     }
 }
 

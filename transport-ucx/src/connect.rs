@@ -171,7 +171,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_greeting_keeps_its_bytes_of_protocol_1() {
+    fn the_greeting_keeps_its_bytes_on_the_wire() {
         let greeting =
             Greeting { neighbourhood: Some(("h".into(), 5)), only_reads: true, token: [7; 16] };
         assert_eq!(

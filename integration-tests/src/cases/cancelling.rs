@@ -114,6 +114,22 @@ pub(super) fn cases() -> Vec<Case> {
                 }
             },
         ),
+        case(
+            "what_a_cancelled_source_is_next_used_for_stays_out_of_the_receivers_out",
+            reuse_source,
+            |side| {
+                while side.hear() == "again" {
+                    let out = blank(side.long());
+                    let receive = side.worker.recv(side.peer, "k").out(&out).start().unwrap();
+                    eventually(|| has_landed(&out, 0));
+                    side.say("landing");
+                    let failed = receive.wait().is_err();
+                    let is_foreign = |words: &[u8]| *words == [POISON; 16];
+                    assert!(!out.read::<u8>().unwrap().chunks(16).any(is_foreign), "it has leaked");
+                    side.say(&failed.to_string());
+                }
+            },
+        ),
         case("cancels_that_race_with_arrival_lose_and_repeat_nothing", race_cancels, |side| {
             for number in 0..side.scaled(10_000, 100) as u64 {
                 side.worker
@@ -261,6 +277,28 @@ fn overwrite_source(side: &mut Side) {
         }
     }
     assert!(cancelled > 0, "no transfer was cancelled in time");
+    side.say("enough");
+}
+
+/// Cancels a send whose receiver has been stopped in mid-transfer, and overwrites the source.
+fn reuse_source(side: &mut Side) {
+    let caught = (0..ATTEMPTS).any(|_| {
+        let source = bytes(side.long(), 1);
+        let poison = vec![POISON; side.long()];
+        let mut delivery = side.worker.send(side.peer, "k", &source).unwrap();
+        side.say("again");
+        side.hear();
+        side.stop();
+        // Time for this side to hand over all that it can.
+        if delivery.wait_for(Duration::from_millis(20)).is_none() {
+            delivery.cancel();
+            let _ = within(PROMPTLY, || delivery.wait());
+        }
+        source.copy_from(&poison).unwrap();
+        side.resume();
+        side.hear() == "true"
+    });
+    assert!(caught, "no transfer was caught in the middle");
     side.say("enough");
 }
 

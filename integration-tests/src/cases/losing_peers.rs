@@ -28,6 +28,20 @@ pub(super) fn cases() -> Vec<Case> {
             side.worker.send(side.peer, "k", bytes(side.long(), 1)).unwrap();
             side.await_death();
         }),
+        case("a_key_skips_no_value_that_died_with_its_sender", lose_values, |side| {
+            for name in ["posted", "later"].into_iter().filter(|_| side.life == 0) {
+                for (seed, len) in (0..).zip([side.large(), side.large(), 8, side.large()]) {
+                    side.worker.send(side.peer, name, bytes(len, seed)).unwrap();
+                }
+            }
+            if side.life > 0 {
+                side.worker.send(side.peer, "posted", bytes(8, 9)).unwrap().wait().unwrap();
+            }
+            side.await_death();
+        }),
+        case("a_stopped_sender_holds_up_no_receive_from_any_peer", pass_over, |side| {
+            side.worker.send(side.peer, "k", bytes(side.large(), 1)).unwrap().wait().unwrap();
+        }),
         case(
             "a_receiver_killed_in_mid_transfer_fails_the_delivery",
             |side| {
@@ -168,6 +182,44 @@ fn kill_sender(side: &mut Side) {
         false
     });
     assert!(caught, "no transfer was caught in the middle");
+}
+
+fn lose_values(side: &mut Side) {
+    await_unclaimed(&side.worker, 8);
+    side.stop();
+    let posted = [(); 4].map(|()| side.worker.recv(side.peer, "posted").start().unwrap());
+    side.kill();
+    let mut arrived = Vec::from_iter(posted.into_iter().filter_map(|receive| receive.wait().ok()));
+    let next = |side: &Side, name| side.worker.recv(side.peer, name).timeout(Duration::ZERO).wait();
+    // A receive for a value that had arrived may fail with its peer, but then it consumes nothing.
+    assert_pattern(arrived.pop().unwrap_or_else(|| next(side, "posted").unwrap()), 8, 2);
+    for seed in 0..4 {
+        match seed {
+            2 => assert_pattern(next(side, "later").unwrap(), 8, 2),
+            _ => _ = assert_lost(next(side, "later")),
+        }
+    }
+    // Each loss has been reported once, so none stands before what the next incarnation sends.
+    side.restart();
+    await_unclaimed(&side.worker, 1);
+    assert_pattern(next(side, "posted").unwrap(), 8, 9);
+    side.kill();
+}
+
+fn pass_over(side: &mut Side) {
+    let third = side.extra_worker("third");
+    third.send("first", "hello", Value::Dead).unwrap();
+    side.worker.recv("third", "hello").wait().unwrap();
+    await_unclaimed(&side.worker, 1);
+    side.stop();
+    for seed in 2..4 {
+        let receive = side.worker.recv_any("k").start().unwrap();
+        third.send("first", "k", bytes(8, seed)).unwrap();
+        assert_pattern(within(2 * AFTER_DEATH, || receive.wait()).unwrap().1, 8, seed);
+    }
+    let receive = side.worker.recv_any("k").start().unwrap();
+    side.resume();
+    assert_pattern(receive.wait().unwrap().1, side.large(), 1);
 }
 
 fn restarts(side: &mut Side) {

@@ -1,6 +1,6 @@
 //! What a network does to a link: it goes dead or slow, loses and reorders packets, and shrinks.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tensorlane::{Code, DeviceId, Handle, Tensor, Value, block_on};
 
@@ -40,9 +40,27 @@ pub(super) fn cases() -> Vec<Case> {
                 assert_pattern(side.worker.recv_any("anew").wait().unwrap().1, LEN, 1);
             })
         },
+        Case {
+            settings: |settings| settings.silence_limit = 2 * SILENCE,
+            ..case("an_outage_a_second_under_the_silence_limit_loses_nothing", outage, |side| {
+                side.meet("mended");
+                send_in_order(side, 1);
+            })
+        },
         case("a_receive_given_up_on_a_slow_cable_is_never_written_again", give_up, |side| {
             send_in_order(side, 2)
         }),
+        Case {
+            obstacle: |backend| {
+                (backend.transport != "tcp").then(|| "it is about spliced pages".into())
+            },
+            ..case("a_cancelled_source_leaves_nothing_of_itself_in_a_send_queue", recall, |side| {
+                let receive = side.worker.recv(side.peer, "k").start().unwrap();
+                assert_fails(receive.wait(), Code::Cancelled);
+                assert_pattern(side.worker.recv(side.peer, "next").wait().unwrap(), LEN, 2);
+                side.worker.recv(side.peer, "next").wait().unwrap();
+            })
+        },
         case("connections_cut_in_mid_transfer_lose_and_repeat_nothing", cut, |side| {
             send_in_order(side, 4)
         }),
@@ -107,6 +125,20 @@ fn dead(side: &mut Side) {
     side.worker.send(side.peer, "anew", bytes(LEN, 1)).unwrap().wait().unwrap();
 }
 
+fn outage(side: &mut Side) {
+    let mut receive = side.worker.recv(side.peer, "k").start().unwrap();
+    let (here, began) = (std::process::id(), Instant::now());
+    crate::cable::run(
+        here,
+        &format!("{}; tc qdisc replace dev cable root pfifo limit 0", filter("drop")),
+    );
+    let left = (2 * SILENCE - Duration::from_secs(1)).saturating_sub(began.elapsed());
+    assert!(receive.wait_for(left).is_none(), "the peer was lost too soon");
+    crate::cable::run(here, MEND);
+    side.meet("mended");
+    finish(side, receive, 0);
+}
+
 fn give_up(side: &mut Side) {
     for seed in 0..2 {
         side.at_both_ends(&slow(8));
@@ -120,6 +152,28 @@ fn give_up(side: &mut Side) {
         finish(side, side.worker.recv(side.peer, "k").start().unwrap(), seed);
         assert!(is_poisoned(&out), "the destination was written after its receive had ended");
     }
+}
+
+/// The filter counts the packets that leave with what the source holds after the cancel.
+fn recall(side: &mut Side) {
+    let here = std::process::id();
+    let count = "nft 'table inet leaks { chain output { type filter hook output priority 0;
+        @th,1024,64 0xeeeeeeeeeeeeeeee counter; }; }'";
+    crate::cable::run(here, &format!("{NO_OFFLOADS}; {}; {count}", slow(1)));
+    let source = bytes(LEN, 1);
+    let mut delivery = side.worker.send(side.peer, "k", &source).unwrap();
+    assert!(delivery.wait_for(SLACK).is_none());
+    delivery.cancel();
+    assert_fails(within(PROMPTLY, || delivery.wait()), Code::Cancelled);
+    source.copy_from(&vec![POISON; LEN]).unwrap();
+    crate::cable::run(here, "tc qdisc replace dev cable root pfifo");
+    side.worker.send(side.peer, "next", bytes(LEN, 2)).unwrap().wait().unwrap();
+    let leaked =
+        || !crate::cable::run(here, "nft list table inet leaks").contains("counter packets 0 ");
+    assert!(!leaked(), "what was written after the delivery had ended has left the host");
+    // The same bytes do show when they are sent.
+    side.worker.send(side.peer, "next", &source).unwrap().wait().unwrap();
+    assert!(leaked());
 }
 
 fn cut(side: &mut Side) {

@@ -164,7 +164,7 @@ mod tests {
     use crate::Code;
 
     #[test]
-    fn refusals_and_admissions_keep_their_bytes_of_protocol_1() {
+    fn refusals_and_admissions_keep_their_bytes_on_the_wire() {
         let error = Error::new(Code::Aborted, "no").with_remedy("go");
         for (why, reason) in [(None, &b"\x00"[..]), (Some(&error), b"\x01\x0a\x00\x02no\x02go")] {
             let (mut refusal, mut admission) = (Vec::new(), Vec::new());

@@ -116,6 +116,7 @@ impl<'a> Half<'a> {
             transport: Some(self.path().transport.clone()),
             staging_copies: self.staged[0].load(Relaxed),
             staged_bytes: self.staged[1].load(Relaxed),
+            ..Work::default()
         }
     }
 
@@ -226,7 +227,7 @@ impl<'a> Half<'a> {
         let (mut plan, refused) = (self.plan(memory, &region, None).await?, &Default::default());
         // The value may never come, so nothing that others could be waiting for is held until it has.
         if let Some(matched) = &self.matched
-            && (plan.iter().any(|it| it.staged) || region.runs().nth(RUNS_AHEAD).is_some())
+            && (plan.iter().any(|it| it.staged) || region.list_runs().nth(RUNS_AHEAD).is_some())
         {
             matched.cancelled().await;
         }

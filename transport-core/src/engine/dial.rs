@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Notify,
@@ -16,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Engine, handshake::Failure};
 use crate::{
     Code, Error, Result, WorkerName,
-    net::{self, Caller, Channel},
+    net::{self, Admission, Caller, Channel},
     protocol::{DialFailure, DialOrder, PeerId},
 };
 
@@ -34,6 +35,11 @@ impl Engine {
     pub(super) fn patience(&self) -> Duration {
         (self.config.settings.silence_limit / 2)
             .clamp(Duration::from_secs(1), Duration::from_secs(60))
+    }
+
+    fn admission(&self) -> Admission<'_> {
+        let without = if self.config.insecure { Admission::Anyone } else { Admission::SameUser };
+        self.config.secret.as_ref().map_or(without, Admission::Secret)
     }
 
     pub(super) async fn listen(self: &Arc<Self>, listener: TcpListener) {
@@ -64,7 +70,7 @@ impl Engine {
     /// Either this or the listener cancels `over`, once the caller's time to prove itself is.
     async fn answer(self: Arc<Self>, stream: TcpStream, over: CancellationToken) {
         let from = stream.peer_addr().ok();
-        let proof = timeout(self.patience(), Channel::accept(stream, self.config.secret.as_ref()));
+        let proof = timeout(self.patience(), Channel::accept(stream, self.admission()));
         let Some(caller) = over.run_until_cancelled(proof).await else { return };
         over.cancel();
         let error = match caller {
@@ -157,7 +163,7 @@ impl Engine {
             (Ok(None), None) => return Ok(()),
         };
         let guessed = order.address.is_none() && !matches!(resolved, Ok(Some(_)));
-        match self.dial_address(address, Some(&order.name)).await {
+        match self.dial_address(address, Some(&order.name), order.incarnation.is_some()).await {
             // Behind address translation, what the peer advertises may lead anywhere.
             Err((DialFailure::Hopeless, error)) if guessed => Err((DialFailure::Refused, error)),
             outcome => outcome.map(drop),
@@ -181,10 +187,23 @@ impl Engine {
         self: &Arc<Self>,
         address: &str,
         name: Option<&WorkerName>,
+        has_session: bool,
     ) -> Result<WorkerName, Failure> {
+        // The kernel repeats a lost SYN only after seconds, and a session may not have those left.
+        let afresh = async {
+            loop {
+                if let Ok(outcome) = timeout(self.patience() / 25, net::connect(address)).await {
+                    break outcome;
+                }
+            }
+        };
         let authenticate = async {
-            let channel =
-                Channel::dial(net::connect(address).await?, self.config.secret.as_ref()).await;
+            let stream = tokio::select! {
+                biased;
+                outcome = net::connect(address) => outcome,
+                outcome = sleep(URGENT_PAUSE).then(|()| afresh), if has_session => outcome,
+            };
+            let channel = Channel::dial(stream?, self.admission()).await;
             channel.map_err(|error| match error.code() {
                 Code::Unavailable => (DialFailure::Transient, error.context(address)),
                 _ => (DialFailure::Hopeless, error.context(address)),
@@ -206,7 +225,7 @@ impl Engine {
             let mut trouble = Error::unavailable(format!("{address} does not answer"));
             let attempts = async {
                 loop {
-                    match engine.dial_address(&address, None).await {
+                    match engine.dial_address(&address, None, false).await {
                         Ok(name) => break Ok(name),
                         Err((DialFailure::Hopeless, error)) => break Err(error),
                         Err((_, error)) => trouble = error,

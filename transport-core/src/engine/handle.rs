@@ -3,10 +3,7 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -18,11 +15,10 @@ use super::{
     wait::{self, MayBlock},
 };
 use crate::{
-    Code, Error, Result, Value,
+    Code, Error, Result,
     park::{block_on, block_until},
     protocol::{ANY, Id, Outcome, PeerId, Received, Slot, Started},
     settings::FOREVER,
-    value::Claimed,
 };
 
 /// How long dropping a receive blocks for its fence. After that the engine keeps the memory.
@@ -41,14 +37,15 @@ pub type Delivery = Handle<()>;
 ///
 /// # Cancel safety
 /// Dropping a receive cancels it and consumes nothing, even if it has just ended unseen. If it has
-/// an `out`, the drop blocks for the moment that it takes to stop writing there.
+/// an `out`, the drop blocks for the moment that it takes to stop writing there. A large value is
+/// recovered from `out`: if foreign code has changed that, the next receive fails with `DataLoss`.
 pub struct Handle<T> {
     operation: Option<Operation>,
     slot: Arc<Slot>,
     convert: fn(Outcome) -> Option<T>,
     spun: bool,
-    /// Whether the caller knows that it has ended.
-    seen: AtomicBool,
+    /// Whether the caller has taken the result.
+    seen: bool,
 }
 
 struct Operation {
@@ -77,19 +74,13 @@ impl<T> Handle<T> {
         convert: fn(Outcome) -> Option<T>,
     ) -> Self {
         let operation = Operation { engine, id, peer, line, on_drop };
-        Self {
-            operation: Some(operation),
-            slot,
-            convert,
-            spun: false,
-            seen: AtomicBool::new(false),
-        }
+        Self { operation: Some(operation), slot, convert, spun: false, seen: false }
     }
 
     pub(super) fn failed(error: Error, convert: fn(Outcome) -> Option<T>) -> Self {
         let slot = Arc::<Slot>::default();
         slot.complete(Err(error));
-        Self { operation: None, slot, convert, spun: true, seen: AtomicBool::new(false) }
+        Self { operation: None, slot, convert, spun: true, seen: false }
     }
 
     /// Gives it a deadline `timeout` from now, at which it fails with `DeadlineExceeded`.
@@ -114,11 +105,17 @@ impl<T> Handle<T> {
         }
     }
 
-    /// Whether it has ended, so that waiting returns at once.
+    /// Whether it has ended, so that waiting returns at once. A receive has consumed nothing until
+    /// its result is taken.
     pub fn is_done(&self) -> bool {
-        let done = self.slot.is_done();
-        self.seen.fetch_or(done, Relaxed);
-        done
+        self.slot.is_done()
+    }
+
+    /// Promises that the caller touches no `out` before it has taken the result or dropped this,
+    /// so that no copy need be kept for a drop.
+    #[doc(hidden)]
+    pub fn mark_awaited(&self) {
+        self.slot.mark_awaited();
     }
 
     /// Blocks this thread until it ends.
@@ -126,6 +123,7 @@ impl<T> Handle<T> {
     /// # Errors
     /// The operation's.
     pub fn wait(mut self) -> Result<T> {
+        self.mark_awaited();
         self.spin(MayBlock::Until(None));
         if self.slot.is_done() { self.result() } else { block_on(self) }
     }
@@ -163,10 +161,13 @@ impl<T> Handle<T> {
 
     #[inline]
     fn result(&mut self) -> Result<T> {
-        *self.seen.get_mut() = true;
+        self.seen = true;
         let taken = || Error::new(Code::FailedPrecondition, "the result has already been taken");
-        let outcome = self.slot.take().ok_or_else(taken)??;
-        (self.convert)(outcome).ok_or_else(|| Error::protocol("it answered another question"))
+        match self.slot.take().ok_or_else(taken)?? {
+            Outcome::Lost(lost) => Err(lost.0),
+            outcome => (self.convert)(outcome)
+                .ok_or_else(|| Error::protocol("it answered another question")),
+        }
     }
 }
 
@@ -174,7 +175,7 @@ impl Delivery {
     /// A delivery with no worker behind it, and the function that resolves it: for mocks and
     /// wrappers of [`RemoteRendezvous`](crate::RemoteRendezvous).
     pub fn manual() -> (Self, impl FnOnce(Result<()>) + Send + 'static) {
-        let (slot, seen) = (Arc::new(Slot::default()), AtomicBool::new(false));
+        let (slot, seen) = (Arc::new(Slot::default()), false);
         let delivery =
             Self { operation: None, slot: slot.clone(), convert: done, spun: true, seen };
         (delivery, move |result: Result<()>| slot.complete(result.map(|()| Outcome::Done)))
@@ -197,9 +198,7 @@ impl<T> Future for Handle<T> {
 impl<T> Drop for Handle<T> {
     #[inline]
     fn drop(&mut self) {
-        if !*self.seen.get_mut()
-            && self.operation.as_ref().is_some_and(|it| it.on_drop != OnDrop::CarryOn)
-        {
+        if !self.seen && self.operation.as_ref().is_some_and(|it| it.on_drop != OnDrop::CarryOn) {
             self.abandon();
         }
     }
@@ -217,33 +216,25 @@ impl<T> Handle<T> {
             true => self.slot.take_by(Instant::now() + DROP_FENCE),
             false => self.slot.take(),
         };
-        let Some(Ok(Outcome::Received(Received { value, step, origin: Some(origin), .. }))) =
-            result
-        else {
-            return;
-        };
-        // `out` is the caller's again and a lease ends here, so the value needs memory of its own.
-        match if *on_drop == OnDrop::Fence { duplicate(engine, value) } else { Ok(value) } {
-            Ok(value) => engine.with(|machine| machine.put_back(origin, step, value)),
-            Err(error) => {
-                tracing::error!(target: "tensorlane", %error, "a dropped receive lost its value")
+        let (origin, value) = match result {
+            Some(Ok(Outcome::Lost(lost))) => (lost.1, Err(lost.0)),
+            Some(Ok(Outcome::Received(Received {
+                value, origin: Some(origin), backup, ..
+            }))) => {
+                // `out` is the caller's again and a lease ends here, so the value needs memory of its own.
+                (
+                    origin,
+                    if *on_drop == OnDrop::Fence {
+                        engine.recover(value, backup)
+                    } else {
+                        Ok(value)
+                    },
+                )
             }
-        }
+            _ => return,
+        };
+        engine.with(|machine| machine.put_back(origin, value));
     }
-}
-
-fn duplicate(engine: &Arc<Engine>, value: Value) -> Result<Value> {
-    let (copy, source) = (value.spec().zeros()?, Claimed::source(value)?);
-    let destination = Claimed::destination(copy.clone())?;
-    if source.on_host() {
-        destination.copy_from(&source);
-        return Ok(copy);
-    }
-    let [src, dst] =
-        [source, destination].map(|claimed| crate::Region::fenced(claimed, Default::default()).0);
-    let copies = engine.config.copies.clone();
-    let copied = engine.bulk.spawn(async move { copies.copy(src, dst, Default::default()).await });
-    block_on(copied).map_err(|_| Error::unavailable("the worker has closed"))?.map(|()| copy)
 }
 
 impl<T> fmt::Debug for Handle<T> {

@@ -9,6 +9,7 @@ mod audition;
 mod bulk;
 mod checksum;
 mod config;
+mod destination;
 mod dial;
 mod doze;
 mod handle;
@@ -129,6 +130,9 @@ impl Engine {
                 Effect::Complete(slot, result) => slot.complete(result),
                 Effect::Serve(job) => _ = self.bulk.spawn(transfer::serve(self.clone(), *job)),
                 Effect::Receive(job) => _ = self.bulk.spawn(transfer::receive(self.clone(), *job)),
+                Effect::Erase(task, written) => {
+                    _ = self.bulk.spawn(self.clone().erase(task, written))
+                }
                 Effect::Dial(peer) => self.dial(peer),
                 Effect::Unlink(line, last_words) => line.close(last_words),
                 Effect::Timer => self.timer.notify_one(),

@@ -27,7 +27,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_note_keeps_its_bytes_of_protocol_1() {
+    fn every_note_keeps_its_bytes_on_the_wire() {
         let exposed = Note::Exposed { offset: 5, len: 300, device_type: Some("GPU".into()) };
         let notes: [(_, &[u8]); _] = [
             (Note::Reaches(vec![true, false]), &[0, 2, 1, 0]),

@@ -6,7 +6,7 @@ use super::{Engine, Handle, handle::OnDrop};
 use crate::{
     Attributes, DeviceId, Error, Key, Result, Select, Value,
     protocol::{Outcome, Placement, ReceiveRequest, Wanted},
-    value::{Claimed, codec},
+    value::{Claimed, Out, codec},
 };
 
 /// A receive or a fetch that has yet to start: set its options, then await it,
@@ -40,6 +40,10 @@ impl<T> Receive<T> {
     /// Receives into this memory, which must have the value's structure, dtypes and shapes; a map
     /// may have another order. If it does not, nothing is written and the value stays receivable.
     /// Where the value is dead, `out` is left alone, and the result is dead.
+    ///
+    /// It may hold one tensor twice, as tied weights do, if the value has the same bytes for both.
+    /// It must not overlap the source of a pending send or publication. If the receive fails while a
+    /// large value is on its way, what it has written is overwritten with zeros.
     pub fn out(self, out: impl Into<Value>) -> Self {
         Self { out: Some(out.into()), ..self }
     }
@@ -118,7 +122,7 @@ impl<T> Receive<T> {
         let claim = |out: Value| {
             out.check_limits(settings)?;
             let out = engine.claim(out, Claimed::destination).map_err(|it| it.context("`out`"))?;
-            out.check_disjoint().map(|()| out)
+            Out::new(out)
         };
         let out = out.map(claim).transpose()?;
         let on_drop =

@@ -12,10 +12,10 @@ use tracing::Instrument;
 
 use super::{Engine, Line, bulk::Half, note::Note};
 use crate::{
-    Buffer, Code, DeviceId, Error, Region, Result, Spec, Tensor, Value,
-    protocol::{Destination, Id, PeerId, Source, Task, mismatch},
+    Buffer, Code, DeviceId, Error, Region, Result, Tensor, Value,
+    protocol::{Destination, Id, LOCAL, PeerId, Placement, Source, Task, Work, mismatch},
     region::Fence,
-    value::Claimed,
+    value::{Claimed, Form, Landing, overlaps_source},
 };
 
 /// How long a stopped send waits for its backend to let go. Some cannot without the peer, and the
@@ -24,7 +24,7 @@ const SOURCE_FENCE: Duration = Duration::from_millis(200);
 
 /// The sending half.
 pub(super) async fn serve(engine: Arc<Engine>, (task, line, value): (Task, Arc<Line>, Value)) {
-    let Task { id, checked, stopped, notes, matched, span } = task;
+    let Task { id, checked, stopped, notes, matched, span, .. } = task;
     let (half, mut fences) =
         (Half::new(&engine, &line, id, true, (notes, matched), &stopped), Vec::new());
     let work = async {
@@ -37,6 +37,11 @@ pub(super) async fn serve(engine: Arc<Engine>, (task, line, value): (Task, Arc<L
     };
     let result = until_stopped(&stopped, work.instrument(span)).await;
     let _ = tokio::time::timeout(SOURCE_FENCE, futures::future::join_all(fences)).await;
+    if result.is_err()
+        && let Some(memory) = &half.path().memory
+    {
+        memory.recall().await;
+    }
     engine.with(|machine| machine.served(id, result, half.work()));
 }
 
@@ -45,73 +50,184 @@ pub(super) async fn receive(
     engine: Arc<Engine>,
     (task, source, destination): (Task, Source<Arc<Line>>, Destination),
 ) {
-    let Task { id, checked, stopped, notes, matched, span } = task;
-    let half = match &source {
-        Source::Link(line) => Some(Half::new(&engine, line, id, false, (notes, matched), &stopped)),
-        Source::Local(_) => None,
-    };
-    let mut fences = Vec::new();
-    let work = async {
-        let filling = async {
-            let value = match (destination, &half) {
-                (Destination::Given(out), _) => out,
-                (Destination::New(spec, placement), Some(half)) if placement.mapped => {
-                    return map(&engine, half, id, &spec).await;
-                }
-                (Destination::New(spec, placement), _) => {
-                    let on_host = placement.device.as_ref().is_none_or(DeviceId::is_host);
-                    let build = move |engine: &Engine| {
-                        let (device, attributes) =
-                            (placement.device.as_ref(), placement.attributes);
-                        spec.build(&mut |tensor| {
-                            engine.allocate(device, tensor.nbytes(), attributes)
-                        })
-                    };
-                    if on_host { build(&engine) } else { engine.off_runtime(build).await }?
-                }
-            };
-            let dst = lend(Claimed::destination(value.clone())?, &stopped, &mut fences).await?;
-            if let Some(half) = &half {
-                half.run(dst).await?;
-            } else if let Source::Local(src) = &source {
-                let src = lend(Claimed::source(src.clone())?, &stopped, &mut fences).await?;
-                engine.config.copies.copy(src, dst, Default::default()).await?;
-            }
-            Ok(value)
-        };
-        let value = filling.await?;
-        if checked {
-            Box::pin(verify(&engine, &value, (half.as_ref(), &source), &stopped, &mut fences))
-                .await?;
+    let Task { id, checked, stopped, notes, matched, sender, slot, span } = task;
+    let is_ahead = matched.is_some();
+    let origin = match &source {
+        Source::Link(line) => {
+            Origin::Peer(Half::new(&engine, line, id, false, (notes, matched), &stopped))
         }
-        Ok(value)
+        Source::Local(value) => Origin::Here(value),
+    };
+    let (fences, writing, is_unwritable) = Default::default();
+    let mut receiver = Receiver {
+        engine: &engine,
+        origin,
+        checked,
+        stopped: &stopped,
+        fences,
+        writing,
+        is_unwritable,
+    };
+    let work = async {
+        match &destination {
+            Destination::Given(landing) => receiver.fill_out(landing, sender, is_ahead).await,
+            Destination::New(form, placement) if placement.mapped => receiver.map(id, form).await,
+            Destination::New(form, placement) => receiver.fill_new(form, placement).await,
+        }
     };
     let result = until_stopped(&stopped, work.instrument(span)).await;
+    let Receiver { origin, fences, writing, is_unwritable, .. } = receiver;
     futures::future::join_all(fences).await;
-    let work = half.map(|half| half.work()).unwrap_or_default();
-    drop(source);
+    let mut work = if let Origin::Peer(half) = &origin { half.work() } else { Work::default() };
+    let may_leak = !is_unwritable
+        && matches!((&origin, &destination), (Origin::Peer(_), Destination::Given(it)) if !it.is_source());
+    for (value, fence) in writing {
+        let len = fence.await.unwrap_or(0);
+        work.written.extend((may_leak && len > 0).then_some((value, len)));
+    }
+    if let (Ok(out), Destination::Given(_)) = (&result, &destination)
+        && !slot.is_some_and(|slot| slot.is_awaited())
+    {
+        work.sample = Claimed::source(out.clone()).ok().map(|out| out.sample());
+    }
+    drop(origin);
+    drop((source, destination));
     engine.with(|machine| machine.received(id, result, work));
 }
 
-/// Compares a value that has landed with its source.
-async fn verify(
-    engine: &Arc<Engine>,
-    landed: &Value,
-    from: (Option<&Half<'_>>, &Source<Arc<Line>>),
-    stopped: &CancellationToken,
-    fences: &mut Vec<Fence>,
-) -> Result<()> {
-    let landed = lend(Claimed::source(landed.clone())?, stopped, fences).await?;
-    let actual = engine.checksum(landed, stopped).await?;
-    let expected = match from {
-        (Some(half), _) => Some(half.hear_checksum().await?),
-        (_, Source::Local(value)) => {
-            let source = lend(Claimed::source(value.clone())?, stopped, fences).await?;
-            Some(engine.checksum(source, stopped).await?)
+#[expect(clippy::large_enum_variant, reason = "there is one for a task, and it stays in place")]
+enum Origin<'a> {
+    Peer(Half<'a>),
+    Here(&'a Value),
+}
+
+struct Receiver<'a> {
+    engine: &'a Arc<Engine>,
+    origin: Origin<'a>,
+    checked: bool,
+    stopped: &'a CancellationToken,
+    /// Those of what is read, and those of what is written.
+    fences: Vec<Fence>,
+    writing: Vec<(Value, Fence)>,
+    /// Whether the transport has found that it cannot write to the memory, so that we must not try.
+    is_unwritable: bool,
+}
+
+impl Receiver<'_> {
+    async fn read(&mut self, value: Value) -> Result<Region> {
+        lend(Claimed::source(value)?, self.stopped, &mut self.fences).await
+    }
+
+    async fn write(&mut self, value: Value) -> Result<Region> {
+        let mut fence = Vec::new();
+        let region = lend(Claimed::destination(value.clone())?, self.stopped, &mut fence).await;
+        self.writing.extend(fence.pop().map(|fence| (value, fence)));
+        region
+    }
+
+    async fn fill_out(
+        &mut self,
+        landing: &Arc<Landing>,
+        sender: u64,
+        is_ahead: bool,
+    ) -> Result<Value> {
+        let (out, form) = (&landing.out, &landing.form);
+        if matches!(self.origin, Origin::Here(source) if source.overlaps(out)) {
+            return Err(overlaps_source());
         }
-        _ => None,
-    };
-    if expected == Some(actual) { Ok(()) } else { Err(mismatch("the value")) }
+        let mut staged = 0usize;
+        let fitting = form.fit(out, |len| {
+            staged = staged.saturating_add(len);
+            self.engine.config.settings.check_allocation(staged).and_then(|()| Buffer::zeroed(len))
+        })?;
+        self.engine.make_way(landing, sender, !is_ahead).await?;
+        self.fill(&fitting.landing, form).await?;
+        fitting.check(out)?;
+        for (from, to) in fitting.copies {
+            let (from, to) = (self.read(from.into()).await?, self.write(to.into()).await?);
+            self.engine.config.copies.copy(from, to, Default::default()).await?;
+        }
+        Ok(out.clone())
+    }
+
+    async fn fill_new(&mut self, form: &Arc<Form>, placement: &Placement) -> Result<Value> {
+        let devices = match self.origin {
+            Origin::Here(source) if placement.like_source => {
+                Vec::from_iter(form.ties.distinct(source).tensors().map(|it| it.device().clone()))
+            }
+            _ => Vec::new(),
+        };
+        let on_host = devices.iter().chain(&placement.device).all(DeviceId::is_host);
+        let (shared, Placement { device, attributes, .. }) = (form.clone(), placement.clone());
+        let build = move |engine: &Engine| {
+            let mut devices = devices.iter();
+            shared.build(&mut |tensor| {
+                engine.allocate(devices.next().or(device.as_ref()), tensor.nbytes(), attributes)
+            })
+        };
+        let value =
+            if on_host { build(self.engine) } else { self.engine.off_runtime(build).await }?;
+        self.fill(&form.ties.distinct(&value), form).await.map(|()| value)
+    }
+
+    /// Moves the bytes of the value, each once.
+    async fn fill(&mut self, landing: &Value, form: &Form) -> Result<()> {
+        let dst = self.write(landing.clone()).await?;
+        match self.origin {
+            Origin::Peer(ref half) => {
+                let moved = half.run(dst).await;
+                self.is_unwritable =
+                    moved.as_ref().is_err_and(|it| it.code() == Code::InvalidArgument);
+                moved?
+            }
+            Origin::Here(source) => {
+                let src = self.read(form.ties.distinct(source)).await?;
+                self.engine.config.copies.copy(src, dst, Default::default()).await?;
+            }
+        }
+        if self.checked { Box::pin(self.verify(landing, form)).await } else { Ok(()) }
+    }
+
+    /// Compares a value that has landed with its source.
+    async fn verify(&mut self, landed: &Value, form: &Form) -> Result<()> {
+        let landed = self.read(landed.clone()).await?;
+        let actual = self.engine.checksum(landed, self.stopped).await?;
+        let expected = match self.origin {
+            Origin::Peer(ref half) => half.hear_checksum().await?,
+            Origin::Here(source) => {
+                let source = self.read(form.ties.distinct(source)).await?;
+                self.engine.checksum(source, self.stopped).await?
+            }
+        };
+        if expected == actual { Ok(()) } else { Err(mismatch("the value")) }
+    }
+
+    /// Read-only views of the sender's memory, under the lease `id`.
+    async fn map(&mut self, id: Id, form: &Form) -> Result<Value> {
+        let lease = |peer| Arc::new(Lease { engine: Arc::downgrade(self.engine), peer, id });
+        let half = match &self.origin {
+            Origin::Peer(half) => half,
+            Origin::Here(source) => {
+                // The claim keeps a mutable borrow of the source from aliasing the views.
+                let held = Arc::new((Claimed::source(Value::clone(source))?, lease(LOCAL)));
+                return source
+                    .map_tensors(&mut |it| Ok(it.with_buffer(it.buffer().leased(held.clone()))));
+            }
+        };
+        let (mut buffers, lease) = (half.map(&form.lens()).await?.into_iter(), lease(half.peer()));
+        let value = form.build(&mut |tensor| {
+            if tensor.nbytes() == 0 {
+                return Buffer::zeroed(0);
+            }
+            let buffer = buffers.next().filter(|it| it.len() == tensor.nbytes() && it.on_host());
+            let wrong = || Error::new(Code::Internal, "the transport mapped other sizes");
+            Ok(buffer.ok_or_else(wrong)?.leased(lease.clone()))
+        })?;
+        if self.checked {
+            Box::pin(self.verify(&form.ties.distinct(&value), form)).await?;
+        }
+        Ok(value)
+    }
 }
 
 /// Runs `work` until it ends or is stopped, drops it, and asks for all its memory back.
@@ -142,22 +258,6 @@ async fn lend(
     let (region, fence) = Region::fenced(value, stopped.clone());
     fences.push(fence);
     Ok(region)
-}
-
-async fn map(engine: &Arc<Engine>, half: &Half<'_>, id: Id, spec: &Spec) -> Result<Value> {
-    let mut lens = Vec::new();
-    spec.for_each_tensor(&mut |tensor| lens.extend(Some(tensor.nbytes()).filter(|&len| len > 0)));
-    let mut buffers = half.map(&lens).await?.into_iter();
-    let lease = Arc::new(Lease { engine: Arc::downgrade(engine), peer: half.peer(), id });
-    spec.build(&mut |tensor| {
-        if tensor.nbytes() == 0 {
-            return Buffer::zeroed(0);
-        }
-        let buffer = buffers.next().filter(|buffer| buffer.len() == tensor.nbytes());
-        let buffer =
-            buffer.ok_or_else(|| Error::new(Code::Internal, "the transport mapped other sizes"))?;
-        buffer.attachment(id, || Ok(lease.clone())).map(|_| buffer)
-    })
 }
 
 /// Resolves the sender's delivery when the last view of a mapped value drops.

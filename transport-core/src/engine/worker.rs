@@ -11,7 +11,7 @@ use crate::{
     Spec, Stats, Tensor, ToWorkerName, Value, WorkerName, net,
     protocol::{Outcome, Received, Wanted},
     rendezvous::Step,
-    value::Claimed,
+    value::{Claimed, Outgoing},
 };
 
 /// One end of any number of edges. Cheap to clone, and usable from any thread or runtime: it runs
@@ -103,10 +103,11 @@ impl Worker {
         self.engine().connect(address).await
     }
 
-    /// Fails all work with a peer, discards what it sent that is unclaimed, and forgets it.
+    /// Fails all work with a peer, discards what it sent that is unclaimed, and forgets it, its
+    /// [`stats`](Self::stats) included. The peer may have gone already.
     ///
     /// # Errors
-    /// `NotFound` if it is not among the [`peers`](Self::peers).
+    /// `NotFound` if the worker knows nothing of it.
     pub fn remove_peer(&self, peer: impl ToWorkerName) -> Result<()> {
         let peer = peer.to_worker_name()?;
         self.engine().with(|machine| machine.remove_peer(&peer))
@@ -170,9 +171,10 @@ impl Worker {
     }
 
     #[inline]
-    fn claim(&self, value: Value) -> Result<Claimed> {
+    fn claim(&self, value: Value) -> Result<Outgoing> {
         value.check_limits(&self.engine().config.settings)?;
-        self.engine().claim(value, Claimed::source)
+        let mut value = Outgoing::new(self.engine().claim(value, Claimed::source)?)?;
+        value.reserve(self.incarnation()).map(|()| value)
     }
 
     /// Takes the next value that `peer` sends as `name`. Either side may come first.
@@ -189,7 +191,11 @@ impl Worker {
     }
 
     /// Takes the next value that any peer sends as `name`, and says whose it was. It waits for no
-    /// peer in particular, so losing one fails it only in the middle of that peer's value.
+    /// peer in particular, so losing one fails it only in the middle of that peer's value, or where
+    /// it would skip a value that was lost.
+    ///
+    /// No sender holds up the others. One that stalls is passed over, and so is a value that has
+    /// failed such a receive by not fitting it.
     pub fn recv_any(&self, name: &str) -> Receive<(WorkerName, Value)> {
         let key = Key::between(self.name(), self.name(), name);
         let convert = |outcome| received(outcome).and_then(|it| Some((it.sender?, it.value)));
@@ -307,7 +313,7 @@ impl Worker {
         let (engine, peer) = (self.engine(), peer.to_worker_name()?);
         engine.check_device(Some(src))?;
         if peer == *self.name() {
-            let detail = "shares the buffer, or copies it within the process".into();
+            let detail = "copies within the process".into();
             return Ok(Route {
                 transport: "local".into(),
                 detail,

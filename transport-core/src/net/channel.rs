@@ -12,11 +12,11 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::Token;
+use super::{Counterpart, Token};
 use crate::{Code, Error, Result, value::codec};
 
 const MAGIC: &[u8; 10] = b"tensorlane";
-const VERSIONS: RangeInclusive<u16> = 1..=1;
+const VERSIONS: RangeInclusive<u16> = 2..=2;
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const MAX_MESSAGE: usize = u16::MAX as usize;
 const TAG: usize = 16;
@@ -49,7 +49,44 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// The magic, the lowest and highest version as little-endian `u16`s, and two flags.
+/// Who may be a peer.
+#[derive(Clone, Copy)]
+pub(crate) enum Admission<'a> {
+    /// Whoever holds this secret.
+    Secret(&'a Secret),
+    /// On this host, only this process's user. A worker elsewhere can only be one that we have dialled.
+    SameUser,
+    Anyone,
+}
+
+impl<'a> Admission<'a> {
+    fn secret(self) -> Option<&'a Secret> {
+        if let Self::Secret(secret) = self { Some(secret) } else { None }
+    }
+
+    fn check(self, stream: &TcpStream, is_dialer: bool) -> Result<()> {
+        let Self::SameUser = self else { return Ok(()) };
+        match Counterpart::of(
+            stream.local_addr().map_err(broken)?,
+            stream.peer_addr().map_err(broken)?,
+        ) {
+            Counterpart::SameUser => Ok(()),
+            Counterpart::Remote if is_dialer => Ok(()),
+            Counterpart::Gone => Err(Error::unavailable(
+                "the peer's user is unknown: its connection has closed, or is translated",
+            )
+            .with_remedy("behind address translation, give both the same secret")),
+            _ => Err(other_user("the peer is not a process of this user")),
+        }
+    }
+}
+
+/// The last byte of a preamble: whether its side has a secret, or refuses the other side's user.
+const NO_SECRET: u8 = 0;
+const HAS_SECRET: u8 = 1;
+const OTHER_USER: u8 = 2;
+
+/// The magic, the lowest and highest version as little-endian `u16`s, and two more bytes.
 pub(super) struct Preamble([u8; 16]);
 
 impl Preamble {
@@ -89,11 +126,14 @@ impl Preamble {
                 Error::new(Code::FailedPrecondition, message).with_remedy("upgrade the older one")
             );
         }
-        match (has_secret, self.0[15] != 0) {
-            (true, false) => {
+        match (has_secret, self.0[15]) {
+            (true, NO_SECRET | OTHER_USER) => {
                 Err(unauthenticated("this worker has a secret, but the peer has none"))
             }
-            (false, true) => {
+            (false, OTHER_USER) => {
+                Err(other_user("the peer admits only processes of its own user"))
+            }
+            (false, HAS_SECRET) => {
                 Err(unauthenticated("the peer has a secret, but this worker has none"))
             }
             _ => Ok(()),
@@ -119,16 +159,19 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    pub(crate) async fn dial(mut stream: TcpStream, secret: Option<&Secret>) -> Result<Self> {
+    pub(crate) async fn dial(mut stream: TcpStream, admission: Admission<'_>) -> Result<Self> {
+        let secret = admission.secret();
         let ours = Preamble::new(false, secret.is_some());
         stream.set_nodelay(true).map_err(broken)?;
         stream.write_all(&ours.0).await.map_err(broken)?;
         let theirs = Preamble::read(&mut stream).await?;
         theirs.check(secret.is_some())?;
+        // Only now has the other end been accepted, and so got its owner.
+        admission.check(&stream, true)?;
         Self::authenticate(stream, secret, [ours.0, theirs.0].as_flattened(), true).await
     }
 
-    pub(crate) async fn accept(mut stream: TcpStream, secret: Option<&Secret>) -> Result<Caller> {
+    pub(crate) async fn accept(mut stream: TcpStream, admission: Admission<'_>) -> Result<Caller> {
         stream.set_nodelay(true).map_err(broken)?;
         let theirs = Preamble::read(&mut stream).await?;
         if theirs.0[14] != 0 {
@@ -136,9 +179,13 @@ impl Channel {
             stream.read_exact(&mut token).await.map_err(broken)?;
             return Ok(Caller::Join(stream, token));
         }
-        let ours = Preamble::new(false, secret.is_some());
+        let (secret, admitted) = (admission.secret(), admission.check(&stream, false));
+        let mut ours = Preamble::new(false, secret.is_some());
+        if admitted.as_ref().is_err_and(|error| error.code() == Code::Unauthenticated) {
+            ours.0[15] = OTHER_USER;
+        }
         stream.write_all(&ours.0).await.map_err(broken)?;
-        theirs.check(secret.is_some())?;
+        theirs.check(secret.is_some()).and(admitted)?;
         let channel =
             Self::authenticate(stream, secret, [theirs.0, ours.0].as_flattened(), false).await?;
         Ok(Caller::Worker(Box::new(channel)))
@@ -253,6 +300,11 @@ pub(super) fn broken(cause: io::Error) -> Error {
 
 fn unauthenticated(why: &str) -> Error {
     Error::new(Code::Unauthenticated, why).with_remedy("give both the same secret")
+}
+
+fn other_user(why: &str) -> Error {
+    Error::new(Code::Unauthenticated, why)
+        .with_remedy("give both the same secret, or both `insecure`")
 }
 
 fn noise_failed(cause: snow::Error) -> Error {

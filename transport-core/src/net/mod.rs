@@ -3,11 +3,13 @@
 mod address;
 mod channel;
 mod join;
+mod user;
 
 pub use self::channel::Secret;
+pub use self::user::Counterpart;
 pub(crate) use self::{
     address::{advertise, bind, check_address, connect, reachable_as},
-    channel::{Caller, Channel},
+    channel::{Admission, Caller, Channel},
     join::{Joins, Token, join},
 };
 use crate::{Code, Error, Result};

@@ -18,12 +18,17 @@ const DONE: u8 = 2;
 
 pub(crate) struct Slot<T> {
     state: AtomicU8,
+    awaited: AtomicU8,
     inner: Mutex<(Option<T>, Vec<Waker>)>,
 }
 
 impl<T> Default for Slot<T> {
     fn default() -> Self {
-        Self { state: AtomicU8::new(QUICK), inner: Mutex::new((None, Vec::new())) }
+        Self {
+            state: AtomicU8::new(QUICK),
+            awaited: AtomicU8::new(0),
+            inner: Mutex::new((None, Vec::new())),
+        }
     }
 }
 
@@ -41,6 +46,17 @@ impl<T> Slot<T> {
 
     pub(crate) fn mark_slow(&self) {
         self.state.fetch_max(SLOW, Ordering::Relaxed);
+    }
+
+    /// The caller does nothing but wait, and then take the result.
+    #[inline]
+    pub(crate) fn mark_awaited(&self) {
+        self.awaited.store(1, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.awaited.load(Ordering::Relaxed) == 1
     }
 
     pub(crate) fn complete(&self, result: T) {

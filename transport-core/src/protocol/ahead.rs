@@ -15,7 +15,10 @@ use bytes::Bytes;
 use hashbrown::HashMap;
 
 use super::{Machine, PeerId, Wanted, frame::Frame};
-use crate::{Error, Result, Value, value::codec};
+use crate::{
+    Error, Result,
+    value::{Outgoing, codec},
+};
 
 /// Receives of one worker that may be ahead at once. Each holds an exposure, and perhaps memory.
 const MAX_ASKS: usize = 256;
@@ -44,13 +47,13 @@ pub(super) struct Ahead {
 /// The peer's request for a value that has not been sent.
 struct Ask {
     transfer: u64,
-    /// The step, the edge and the encoded spec. `None` once another value is on its way to that key:
+    /// The step, the edge and the encoded form. `None` once another value is on its way to that key:
     /// only the receiver knows then which one the transfer is for.
     wanted: Option<(u64, Box<str>, Box<[u8]>)>,
     notes: Vec<Bytes>,
 }
 
-/// The encoded spec of the last value on each edge, whatever its step. When it is full, the edges
+/// The encoded form of the last value on each edge, whatever its step. When it is full, the edges
 /// that came first go first.
 #[derive(Default)]
 struct Forms {
@@ -99,13 +102,13 @@ impl Ahead {
 
     /// The transfer that is waiting for just this value, if there is one.
     #[inline]
-    pub(super) fn asked_for(&self, step: u64, edge: &str, value: &Value) -> Option<u64> {
+    pub(super) fn asked_for(&self, step: u64, edge: &str, value: &Outgoing) -> Option<u64> {
         let (ask, form) = self.asks.iter().find_map(|ask| {
             let (_, _, form) = ask.wanted.as_ref().filter(|it| it.0 == step && *it.1 == *edge)?;
             Some((ask, form))
         })?;
         let mut ours = Vec::with_capacity(form.len());
-        codec::put_spec(&mut ours, value);
+        value.put_form(&mut ours);
         (*ours == **form).then_some(ask.transfer)
     }
 
@@ -120,7 +123,7 @@ impl Ahead {
         }
     }
 
-    /// `form` is the value's encoded spec if it takes the bulk path, and else empty.
+    /// `form` is the value's encoded form if it takes the bulk path, and else empty.
     #[inline]
     pub(super) fn note_seen(&mut self, edge: &str, form: &[u8]) {
         self.seen += 1;
@@ -169,19 +172,20 @@ impl<L: Clone> Machine<L> {
         let plain = matches!(receive.wanted, Wanted::Key) && !receive.placement.mapped;
         if !plain
             || receive.taking.is_some()
-            || channel.arrived.of_peer(peer).next().is_some()
+            || channel.queued(peer).next().is_some()
             || self.asking.len() == MAX_ASKS
         {
             return None;
         }
-        let spec = codec::take_spec(&mut &*form, &self.settings).ok()?;
-        let given = receive.out.as_ref().map(|out| spec.arrange(out.value())).transpose().ok()?;
-        let allocated = if given.is_some() { 0 } else { spec.nbytes() };
+        let expected = codec::take_form(&mut &*form, &self.settings).ok()?;
+        let given =
+            receive.out.as_ref().map(|out| expected.spec.arrange(out.value())).transpose().ok()?;
+        let allocated = if given.is_some() { 0 } else { expected.nbytes() };
         self.settings.check_allocation(allocated).ok()?;
         let all = self.asking.values().fold(allocated, |all, more| all.saturating_add(*more));
         self.settings.check_unclaimed(all).ok()?;
 
-        let transfer = self.start_ahead(id, peer, (Arc::new(spec), given), link)?;
+        let transfer = self.start_ahead(id, peer, (Arc::new(expected), given), link)?;
         self.asking.insert(transfer, allocated);
         let ask = Frame::Ask { transfer, epoch, step, edge, seen };
         self.tell_with(peer, &ask, |tail| tail.extend_from_slice(&form)).ok()

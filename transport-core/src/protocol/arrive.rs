@@ -9,13 +9,11 @@ use super::{
     mismatch,
 };
 use crate::{
-    Code, Error, Result, Spec, Value,
-    value::{Claimed, codec},
+    Code, Error, Result, Value,
+    value::{DESCRIBED, Form, HELD, codec},
 };
 
-/// Estimates of the memory for one tensor or bundle, beyond its bytes: as a value, and as a spec.
-const HELD_NODE: usize = 640;
-const SPEC_NODE: usize = 96;
+/// An estimate of the memory for an arrival, beyond its value.
 const OFFER: usize = 384;
 
 pub(super) struct Arrival {
@@ -34,49 +32,74 @@ pub(super) struct Arrival {
     pub(super) doom: Option<Error>,
     /// Whether its bytes fail their checksum. It keeps its place, until a receive has heard of that.
     pub(super) damaged: bool,
-    cost: usize,
+    /// For receives from [any](super::any) peer: its place among all senders' values, and why it
+    /// did not fit the last of them.
+    pub(super) turn: Id,
+    pub(super) misfit: Option<Error>,
+    pub(super) cost: usize,
 }
 
 pub(super) enum Body {
     /// It is all here, and outlives its sender.
     Held(Value),
     OnRequest {
-        spec: Arc<Spec>,
+        form: Arc<Form>,
         asked: bool,
     },
-    Bulk(Arc<Spec>),
+    Bulk(Arc<Form>),
+    /// It will never come, and is a [gap](super::lost).
+    Lost(Error),
 }
 
-/// The eager credit that a value takes: about the memory that it needs at the receiver.
-#[inline]
-pub(super) fn held_cost(value: &Value) -> usize {
-    match value {
-        Value::Tensor(tensor) => HELD_NODE + tensor.nbytes(),
-        Value::Bundle(bundle) => HELD_NODE + bundle.members().iter().map(held_cost).sum::<usize>(),
-        Value::Dead => HELD_NODE,
+impl Arrival {
+    fn new(origin: (PeerId, u64, u64), edge: Option<&str>, body: Body, cost: usize) -> Box<Self> {
+        let ((peer, incarnation, step), edge) = (origin, edge.map(Box::from));
+        let (remote, asked, taker, doom, damaged, turn, misfit) = Default::default();
+        Box::new(Self {
+            peer,
+            incarnation,
+            step,
+            edge,
+            remote,
+            body,
+            asked,
+            taker,
+            doom,
+            damaged,
+            turn,
+            misfit,
+            cost,
+        })
+    }
+
+    pub(super) fn form(&self) -> Arc<Form> {
+        match &self.body {
+            Body::Held(value) => Arc::new(Form::of(value)),
+            Body::OnRequest { form, .. } | Body::Bulk(form) => form.clone(),
+            Body::Lost(_) => Arc::new(Form::of(&Value::Dead)),
+        }
+    }
+
+    /// Whether its memory is that of a send of this same worker.
+    pub(super) fn is_borrowed(&self) -> bool {
+        self.peer == super::LOCAL && self.remote.is_some()
+    }
+
+    pub(super) fn is_gap(&self) -> bool {
+        matches!(self.body, Body::Lost(_))
     }
 }
 
-fn nodes(spec: &Spec) -> usize {
-    match spec {
-        Spec::Bundle(bundle) => 1 + bundle.members().iter().map(nodes).sum::<usize>(),
-        _ => 1,
-    }
-}
-
-/// A new host value of this form with these bytes, of which there are the right number.
-pub(super) fn materialise(spec: &Spec, bytes: &[u8]) -> Result<Value> {
-    let value = spec.zeros()?;
-    Claimed::destination(value.clone())?.fill(bytes);
-    Ok(value)
+/// The memory for an arrival on `edge`, beyond its value.
+fn overhead(edge: Option<&str>) -> usize {
+    OFFER + 2 * edge.map_or(0, str::len)
 }
 
 /// The tail of a `Value` or a `Reply`.
 struct Announcement<'a> {
     /// `None` if local.
-    spec: Option<Spec>,
+    form: Option<Form>,
     bytes: &'a [u8],
-    frame_len: usize,
 }
 
 impl<L: Clone> Machine<L> {
@@ -89,16 +112,17 @@ impl<L: Clone> Machine<L> {
         carriage: Carriage,
         (tail, damaged): (&[u8], bool),
     ) -> Result<()> {
-        let announced = self.read_announcement(peer, step, carriage, tail);
+        let announced = self.dead_steps.check(step);
+        let announced = announced.and_then(|()| self.read_announcement(peer, carriage, tail));
         let announced = announced.and_then(|announced| self.check_edge(edge).map(|()| announced));
         let is_bulk = announced.is_ok() && matches!(carriage, Carriage::Bulk | Carriage::Asked(_));
         if let Some(session) = self.session(peer) {
             session.ahead.note_seen(edge, if is_bulk { tail } else { &[] });
         }
-        if let Ok(Announcement { spec: Some(spec), bytes, .. }) = &announced
+        if let Ok(Announcement { form: Some(form), bytes }) = &announced
             && carriage == Carriage::Eager
             && !damaged
-            && self.deliver_at_once(peer, id, step, edge, spec, bytes)
+            && self.deliver_at_once(peer, id, step, edge, form, bytes)
         {
             return Ok(());
         }
@@ -110,7 +134,7 @@ impl<L: Clone> Machine<L> {
             Ok(mut arrival) => {
                 arrival.damaged = damaged;
                 let place = self.file_arrival(None, arrival)?;
-                self.channels.entry(step, edge).arrived.insert((peer, place));
+                self.channels.entry(step, edge).enqueue(peer, place, false);
                 self.pump(step, edge, peer);
             }
             Err(error) => self.tell(peer, &Frame::Dropped { id, status: (&error).into() }),
@@ -141,7 +165,7 @@ impl<L: Clone> Machine<L> {
         (tail, damaged): (&[u8], bool),
     ) -> Result<()> {
         let waiting = self.awaits_answer(peer, fetch);
-        let arrival = self.read_announcement(peer, version, carriage, tail).and_then(|announced| {
+        let arrival = self.read_announcement(peer, carriage, tail).and_then(|announced| {
             if !waiting {
                 return Err(Error::new(Code::Cancelled, "the fetch is over"));
             }
@@ -165,29 +189,26 @@ impl<L: Clone> Machine<L> {
     fn read_announcement<'a>(
         &self,
         peer: PeerId,
-        step: u64,
         carriage: Carriage,
         mut tail: &'a [u8],
     ) -> Result<Announcement<'a>> {
         if self.phase == super::Phase::Closed {
             return Err(Error::unavailable("the peer has closed"));
         }
-        self.dead_steps.check(step)?;
-        let frame_len = tail.len();
         if carriage == Carriage::Local && peer == super::LOCAL {
-            return Ok(Announcement { spec: None, bytes: tail, frame_len });
+            return Ok(Announcement { form: None, bytes: tail });
         }
-        let spec = codec::take_spec(&mut tail, &self.settings)?;
+        let form = codec::take_form(&mut tail, &self.settings)?;
         let sound = match carriage {
-            Carriage::Eager => tail.len() == spec.nbytes(),
+            Carriage::Eager => tail.len() == form.nbytes(),
             Carriage::OnRequest => tail.is_empty(),
-            Carriage::Bulk | Carriage::Asked(_) => tail.is_empty() && spec.nbytes() > 0,
+            Carriage::Bulk | Carriage::Asked(_) => tail.is_empty() && form.nbytes() > 0,
             Carriage::Local => false,
         };
         if !sound {
             return Err(Error::protocol("a value's bytes do not fit its description"));
         }
-        Ok(Announcement { spec: Some(spec), bytes: tail, frame_len })
+        Ok(Announcement { form: Some(form), bytes: tail })
     }
 
     #[expect(clippy::too_many_arguments, reason = "these are the fields of one frame")]
@@ -201,76 +222,63 @@ impl<L: Clone> Machine<L> {
         announced: Announcement<'_>,
         awaited: bool,
     ) -> Result<Box<Arrival>> {
-        let node = if carriage == Carriage::Eager { HELD_NODE } else { SPEC_NODE };
-        let nodes = announced.spec.as_ref().map_or(0, nodes);
-        let cost = OFFER + nodes * node + announced.frame_len + 2 * edge.map_or(0, str::len);
+        let prices = if carriage == Carriage::Eager { HELD } else { DESCRIBED };
+        let described = announced.form.as_ref().map_or(0, |form| prices.of_spec(&form.spec));
+        let cost = overhead(edge) + described + announced.bytes.len();
         if !awaited {
-            let checked = self.settings.check_unclaimed(self.unclaimed + cost);
-            checked.map_err(|error| error.context("at the receiver"))?;
+            self.make_room(cost).map_err(|error| error.context("at the receiver"))?;
         }
         let revoked = || Error::new(Code::Cancelled, "the value was revoked");
-        let body = match (announced.spec, carriage) {
+        let body = match (announced.form, carriage) {
             (None, _) => Body::Held(self.local_value(id).ok_or_else(revoked)?),
-            (Some(spec), Carriage::Eager) => Body::Held(materialise(&spec, announced.bytes)?),
-            (Some(spec), Carriage::OnRequest) => {
-                Body::OnRequest { spec: spec.into(), asked: false }
+            (Some(form), Carriage::Eager) => Body::Held(form.with_bytes(announced.bytes)?),
+            (Some(form), Carriage::OnRequest) => {
+                Body::OnRequest { form: form.into(), asked: false }
             }
-            (Some(spec), _) => Body::Bulk(spec.into()),
+            (Some(form), _) => Body::Bulk(form.into()),
         };
-        Ok(Box::new(Arrival {
-            peer,
-            incarnation: self.session(peer).map_or(0, |session| session.incarnation),
-            step,
-            edge: edge.map(Box::from),
-            remote: Some(id),
-            body,
-            asked: if let Carriage::Asked(transfer) = carriage { Some(transfer) } else { None },
-            taker: None,
-            doom: None,
-            damaged: false,
-            cost,
-        }))
+        let incarnation = self.session(peer).map_or(0, |session| session.incarnation);
+        let mut arrival = Arrival::new((peer, incarnation, step), edge, body, cost);
+        arrival.remote = Some(id);
+        arrival.asked =
+            if let Carriage::Asked(transfer) = carriage { Some(transfer) } else { None };
+        Ok(arrival)
     }
 
-    fn file_arrival(&mut self, place: Option<Id>, arrival: Box<Arrival>) -> Result<Id> {
+    fn file_arrival(&mut self, place: Option<Id>, mut arrival: Box<Arrival>) -> Result<Id> {
         let place = place.unwrap_or_else(|| self.new_id());
         if let Some((remote, session)) = arrival.remote.zip(self.session(arrival.peer))
             && session.arrivals.try_insert(remote, place).is_err()
         {
             return Err(Error::protocol("it announced one value twice"));
         }
-        if arrival.step != 0 {
+        // The version of an answer is a step of the publisher's. Here only its fetch is in one.
+        if arrival.step != 0 && arrival.edge.is_some() {
             self.by_step.insert((arrival.step, place));
+        }
+        arrival.turn = place;
+        if arrival.is_gap() {
+            self.leftovers.add_gap(place, place);
         }
         self.unclaimed += arrival.cost;
         self.arrivals.insert(place, arrival);
         Ok(place)
     }
 
-    /// Returns a value that a receive took, but whose caller never looked, to its place in line.
-    pub(crate) fn put_back(&mut self, origin: Origin, step: u64, value: Value) {
-        let Origin { key, peer, incarnation, place } = origin;
-        let known = self.peers.contains_key(&peer);
+    /// Returns what a receive took, but whose caller never looked, to its place in line: a value, or
+    /// why that is lost.
+    pub(crate) fn put_back(&mut self, origin: Origin, value: Result<Value>) {
+        let Origin { key, step, peer, incarnation, place } = origin;
+        let known = self.peers.get(&peer).is_some_and(|peer| !peer.removed);
         if !known || self.phase == super::Phase::Closed || self.dead_steps.check(step).is_err() {
-            return self.release(Litter::Value(value));
+            return value.into_iter().for_each(|value| self.release(Litter::Value(value)));
         }
-        let (edge, body) = (Some(key.edge().into()), Body::Held(value));
-        let (remote, asked, taker, doom, cost) = (None, None, None, None, OFFER);
-        let arrival = Arrival {
-            peer,
-            incarnation,
-            step,
-            edge,
-            remote,
-            body,
-            asked,
-            taker,
-            doom,
-            damaged: false,
-            cost,
-        };
-        if self.file_arrival(Some(place), Box::new(arrival)).is_ok() {
-            self.channels.entry(step, key.edge()).arrived.insert((peer, place));
+        let edge = Some(key.edge());
+        let cost = value.as_ref().map_or(0, |it| overhead(edge) + HELD.of_value(it) + it.nbytes());
+        let (is_gap, body) = (value.is_err(), value.map_or_else(Body::Lost, Body::Held));
+        let arrival = Arrival::new((peer, incarnation, step), edge, body, cost);
+        if self.file_arrival(Some(place), arrival).is_ok() {
+            self.channels.entry(step, key.edge()).enqueue(peer, place, is_gap);
             self.pump(step, key.edge(), peer);
         }
     }
@@ -288,16 +296,16 @@ impl<L: Clone> Machine<L> {
         let Some(place) = self.arrival_of(peer, remote) else { return Ok(()) };
         let Some(arrival) = self.arrivals.get_mut(&place) else { return Ok(()) };
         let value = match &arrival.body {
-            Body::OnRequest { spec, asked: true } if spec.nbytes() == bytes.len() => {
-                materialise(spec, bytes)
+            Body::OnRequest { form, asked: true } if form.nbytes() == bytes.len() => {
+                form.with_bytes(bytes)
             }
             _ => return Err(Error::protocol("bytes that were not asked for")),
         };
         match value {
             Ok(value) => {
+                let cost = overhead(arrival.edge.as_deref()) + HELD.of_value(&value) + bytes.len();
+                self.unclaimed = self.unclaimed - std::mem::replace(&mut arrival.cost, cost) + cost;
                 arrival.body = Body::Held(value);
-                arrival.cost += bytes.len();
-                self.unclaimed += bytes.len();
                 arrival.damaged = damaged;
                 match arrival.taker {
                     Some(taker) if damaged => self.fail_receive(taker, mismatch("the value")),
@@ -305,7 +313,7 @@ impl<L: Clone> Machine<L> {
                     None => {}
                 }
             }
-            Err(error) => self.drop_arrival(place, error),
+            Err(error) => self.lose_arrival(place, error),
         }
         Ok(())
     }
@@ -313,7 +321,13 @@ impl<L: Clone> Machine<L> {
     pub(super) fn on_revoke(&mut self, peer: PeerId, remote: u64, error: Error) {
         if let Some(place) = self.arrival_of(peer, remote) {
             let error = if error.is_secondary() { error } else { error.context("at the sender") };
-            self.drop_arrival(place, error);
+            // A sender that closes has not changed its mind, as one that cancels or aborts has.
+            let step = self.arrivals[&place].step;
+            let is_live = self.session(peer).is_some_and(|it| it.dead_steps.check(step).is_ok());
+            match is_live && error.code() == Code::Unavailable {
+                true => self.lose_arrival(place, error),
+                false => self.drop_arrival(place, error),
+            }
         }
     }
 
@@ -329,8 +343,12 @@ impl<L: Clone> Machine<L> {
             self.tell(arrival.peer, &Frame::Dropped { id, status: (&error).into() });
         }
         if let Some(edge) = &arrival.edge {
-            self.channels.entry(arrival.step, edge).arrived.remove(&(arrival.peer, place));
-            self.channels.prune(arrival.step, edge);
+            self.channels.entry(arrival.step, edge).dequeue(arrival.peer, place);
+            match arrival.misfit {
+                // Receives that have passed it over may take what is behind it.
+                Some(_) if !self.pumping => self.pump(arrival.step, edge, arrival.peer),
+                _ => self.channels.prune(arrival.step, edge),
+            }
         }
         if let Body::Held(value) = arrival.body {
             self.release(Litter::Value(value));
@@ -341,6 +359,7 @@ impl<L: Clone> Machine<L> {
         let arrival = self.arrivals.remove(&place)?;
         self.by_step.remove(&(arrival.step, place));
         self.unclaimed -= arrival.cost;
+        self.leftovers.remove(arrival.turn, place);
         if let Some((remote, session)) = arrival.remote.zip(self.session(arrival.peer)) {
             session.arrivals.remove(&remote);
         }

@@ -16,6 +16,9 @@ pub(super) struct Channel {
     pub(super) waiting: Queue,
     /// Values that no receive is taking.
     pub(super) arrived: Queue,
+    /// The places of [lost](super::lost) ones. They are apart, since most receives from any peer
+    /// have no use for them.
+    gaps: Option<Box<Queue>>,
     /// Peers whose head value is being taken.
     pub(super) busy: SmallVec<[PeerId; 2]>,
 }
@@ -36,7 +39,7 @@ impl Channel {
     }
 
     fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.arrived.is_empty() && self.busy.is_empty()
+        self.waiting.is_empty() && !self.has_queued() && self.busy.is_empty()
     }
 
     /// The oldest receive that may take a value from `peer` now, and whom it waits for.
@@ -52,13 +55,52 @@ impl Channel {
         [first(peer), first(ANY)].into_iter().flatten().min_by_key(|&(_, id)| id)
     }
 
-    /// The peers with a value waiting, the one with the oldest first.
-    pub(super) fn senders(&self) -> Vec<PeerId> {
+    /// The first value of each peer that has one.
+    pub(super) fn heads(&self) -> impl Iterator<Item = (PeerId, Id)> {
         let next = |&(peer, _): &(PeerId, Id)| self.arrived.starting_at(peer + 1).next();
-        let mut heads: Vec<_> =
-            std::iter::successors(self.arrived.starting_at(0).next(), next).collect();
-        heads.sort_unstable_by_key(|&(_, place)| place);
-        heads.into_iter().map(|(peer, _)| peer).collect()
+        std::iter::successors(self.arrived.starting_at(0).next(), next)
+    }
+
+    #[inline]
+    pub(super) fn has_queued(&self) -> bool {
+        !self.arrived.is_empty() || self.gaps.is_some()
+    }
+
+    #[inline]
+    pub(super) fn has_gap(&self, peer: PeerId) -> bool {
+        self.gaps.as_ref().is_some_and(|gaps| gaps.of_peer(peer).next().is_some())
+    }
+
+    /// The values and gaps of `peer`, in order.
+    #[inline]
+    pub(super) fn queued(&self, peer: PeerId) -> impl Iterator<Item = Id> {
+        let mut values = self.arrived.of_peer(peer).peekable();
+        let mut gaps = self.gaps.iter().flat_map(move |gaps| gaps.of_peer(peer)).peekable();
+        std::iter::from_fn(move || match values.peek() {
+            Some(value) => gaps.next_if(|gap| gap < value).or_else(|| values.next()),
+            None => gaps.next(),
+        })
+    }
+
+    /// Whether what follows the gap at `place` is a value.
+    pub(super) fn is_before_a_value(&self, peer: PeerId, place: Id) -> bool {
+        let gap = self.gaps.as_ref().and_then(|gaps| gaps.after(peer, place));
+        self.arrived.after(peer, place).is_some_and(|value| gap.is_none_or(|gap| value < gap))
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&mut self, peer: PeerId, place: Id, is_gap: bool) {
+        if is_gap { self.gaps.get_or_insert_default() } else { &mut self.arrived }
+            .insert((peer, place));
+    }
+
+    #[inline]
+    pub(super) fn dequeue(&mut self, peer: PeerId, place: Id) {
+        self.arrived.remove(&(peer, place));
+        self.gaps.take_if(|gaps| {
+            gaps.remove(&(peer, place));
+            gaps.is_empty()
+        });
     }
 }
 
@@ -89,8 +131,15 @@ impl Channels {
             }
         }
         newest.get_or_insert_with(|| {
-            let (waiting, arrived, busy) = Default::default();
-            Channel { step, edge: SmallVec::from_slice(edge.as_bytes()), waiting, arrived, busy }
+            let (waiting, arrived, gaps, busy) = Default::default();
+            Channel {
+                step,
+                edge: SmallVec::from_slice(edge.as_bytes()),
+                waiting,
+                arrived,
+                gaps,
+                busy,
+            }
         })
     }
 
@@ -107,8 +156,11 @@ impl Channels {
         }
     }
 
+    /// Whether a receive is waiting for just the next value that `peer` announces.
     pub(super) fn is_awaited(&mut self, step: u64, edge: &str, peer: PeerId) -> bool {
-        self.get(step, edge).is_some_and(|channel| channel.next_waiter(peer).is_some())
+        self.get(step, edge).is_some_and(|channel| {
+            channel.next_waiter(peer).is_some() && channel.arrived.of_peer(peer).next().is_none()
+        })
     }
 
     #[cfg(test)]

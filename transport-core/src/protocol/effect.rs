@@ -6,8 +6,11 @@ use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Id, Outcome, PeerId, Slot, receive::Receive, send::Send};
-use crate::{Attributes, Counters, DeviceId, Error, Result, Spec, Value, value::Claimed};
+use super::{Id, Outcome, PeerId, Slot, receive::Receive, send::Send, take::Taking};
+use crate::{
+    Attributes, Counters, DeviceId, Error, Result, Value,
+    value::{Form, Landing, Out, Outgoing},
+};
 
 /// Notes that may wait for one task. A correct peer stays far below this.
 const NOTE_QUEUE: usize = 256;
@@ -22,6 +25,8 @@ pub(crate) enum Effect<L> {
     Serve(Box<(Task, L, Value)>),
     /// Run the receiving half of a transfer, then call `Machine::received`.
     Receive(Box<(Task, Source<L>, Destination)>),
+    /// Overwrite these with zeros, then call `Machine::received` with this id and any error.
+    Erase(Id, Vec<Written>),
     /// Ask `Machine::dial_order` about this peer.
     Dial(PeerId),
     /// Close this link, after sending these last bytes.
@@ -36,7 +41,9 @@ pub(crate) enum Effect<L> {
 pub(crate) enum Litter {
     Send(Box<Send>),
     Receive(Box<Receive>),
-    Claimed(Claimed),
+    Taking(Box<Taking>),
+    Outgoing(Outgoing),
+    Out(Out),
     Value(Value),
 }
 
@@ -46,26 +53,34 @@ pub(crate) enum Source<L> {
 }
 
 pub(crate) enum Destination {
-    Given(Value),
-    New(Arc<Spec>, Placement),
+    Given(Arc<Landing>),
+    New(Arc<Form>, Placement),
 }
+
+/// A destination, and how far from its start it may have been written.
+pub(crate) type Written = (Value, usize);
 
 /// Where a receive without `out` puts its value.
 #[derive(Clone, Default)]
 pub(crate) struct Placement {
-    /// `None` is the host, or wherever a value from this same worker already is.
+    /// `None` is the host, unless `like_source` is set.
     pub(crate) device: Option<DeviceId>,
     pub(crate) attributes: Attributes,
     pub(crate) mapped: bool,
+    /// Whether each tensor goes to the device of its source, as those that a worker sends itself do.
+    pub(crate) like_source: bool,
 }
 
-/// What a task has done, for the counters.
+/// What a task has done.
 #[derive(Default)]
 pub(crate) struct Work {
     /// The transport of the bytes, which need not be that of the frames.
     pub(crate) transport: Option<Arc<str>>,
     pub(crate) staging_copies: u64,
     pub(crate) staged_bytes: u64,
+    /// For a receive into `out`: where its bytes went, and a sample for its [`Landing`].
+    pub(crate) written: Vec<Written>,
+    pub(crate) sample: Option<u32>,
 }
 
 impl Work {
@@ -84,6 +99,9 @@ pub(crate) struct Task {
     pub(crate) notes: mpsc::Receiver<Bytes>,
     /// For a receive that is ahead of its value: cancelled once that is there.
     pub(crate) matched: Option<CancellationToken>,
+    /// For a receive: the incarnation of the sender, and where its caller waits.
+    pub(crate) sender: u64,
+    pub(crate) slot: Option<Arc<Slot>>,
     pub(crate) span: tracing::Span,
 }
 
@@ -97,7 +115,8 @@ impl Task {
     pub(super) fn new(id: Id, checked: bool, span: &tracing::Span) -> (Self, Leash) {
         let (stopped, (sender, notes)) = (CancellationToken::new(), mpsc::channel(NOTE_QUEUE));
         let leash = Leash { notes: sender, _stop: stopped.clone().drop_guard() };
-        (Self { id, checked, stopped, notes, matched: None, span: span.clone() }, leash)
+        let span = span.clone();
+        (Self { id, checked, stopped, notes, matched: None, sender: 0, slot: None, span }, leash)
     }
 }
 

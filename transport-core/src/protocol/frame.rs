@@ -10,13 +10,13 @@ use crate::{Code, Error};
 /// How the bytes of an announced value will travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Carriage {
-    /// In this frame, after the spec.
+    /// In this frame, after the form.
     Eager,
     /// In a [`Frame::Body`], once asked for: the value is small, but there is no credit.
     OnRequest,
     /// Through the bulk path, after a [`Frame::Pull`].
     Bulk,
-    /// Not at all, and without a spec: the worker is sending to itself.
+    /// Not at all, and without a form: the worker is sending to itself.
     Local,
     /// Through the bulk path, in this transfer of a [`Frame::Ask`], which has begun.
     Asked(u64),
@@ -24,7 +24,7 @@ pub(super) enum Carriage {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Frame<'a> {
-    /// A sent value. Tail: its spec, and its bytes if eager.
+    /// A sent value. Tail: its form, and its bytes if eager.
     Value { id: u64, step: u64, edge: &'a str, carriage: Carriage },
     /// A value that answers a fetch. Tail: as for `Value`.
     Reply { id: u64, fetch: u64, version: u64, carriage: Carriage },
@@ -65,10 +65,12 @@ pub(super) enum Frame<'a> {
     /// The session is over, and if `settled`, every `Taken` has been said.
     Goodbye { why: Parting, settled: bool },
     /// Like `Pull`, for the next value on a key, from a receiver that has seen this many `Value`s and
-    /// has none of them left there. Tail: the spec that the value must have.
+    /// has none of them left there. Tail: the form that the value must have.
     Ask { transfer: u64, epoch: u64, step: u64, edge: &'a str, seen: u64 },
     /// Tail: a note about the link with this epoch, which holds whatever becomes of any transfer.
     ToLink { epoch: u64 },
+    /// Asks for an `Ack` at once.
+    Ping,
 }
 
 /// Why a worker ends a session.

@@ -1,5 +1,4 @@
-//! The bytes of protocol 1, as `docs/protocol.md` gives them. Released workers send and expect these,
-//! so a case here may be added but never changed.
+//! The bytes of the protocol, as `docs/protocol.md` gives them. A change here needs a new version.
 
 use super::{
     frame::{Carriage, Frame, Parting},
@@ -7,7 +6,8 @@ use super::{
 };
 use crate::{
     Bundle, Code, DType, DeviceId, Endpoint, Error, Index, Key, Select, Settings, Tensor, Value,
-    transport::Chunk, value::codec,
+    transport::Chunk,
+    value::{Ties, codec},
 };
 
 #[test]
@@ -54,6 +54,7 @@ fn every_frame_keeps_its_bytes() {
             b"\x14\x05\x06\x07\x02k\n\x08",
         ),
         (Frame::ToLink { epoch: 6 }, &[21, 6]),
+        (Frame::Ping, &[22]),
     ];
     for (frame, bytes) in frames {
         let mut framed = Vec::new();
@@ -88,6 +89,18 @@ fn specs_selections_and_edges_keep_their_bytes() {
     let members = b"\x01t\x01\x01\x02\x02\xac\x02\x01l\x02\x02\x00\x00\x00\x01\x07\x01\x02\x13";
     assert_eq!(bytes, [&b"\x02\x02\x01\x01\x01k\x01v"[..], members].concat());
     assert_eq!(codec::take_spec(&mut &*bytes, &settings).unwrap(), value.spec());
+    let (one, mut bytes) = (Tensor::zeros(DType::U8, &[3]).unwrap(), Vec::new());
+    let tied = Value::from(Bundle::list([&one, &strings, &one]));
+    codec::put_form(&mut bytes, &tied, &Ties::of(&tied));
+    assert_eq!(
+        bytes,
+        b"\x02\x03\x00\x00\x01\x04\x01\x03\x01\x07\x01\x02\x13\x01\x04\x01\x03\x01\x02\x00"
+    );
+    assert_eq!(codec::take_form(&mut &*bytes, &settings).unwrap().nbytes(), 22);
+    for wrong in [[2, 1], [2, 2], [3, 0], [0, 2]] {
+        bytes.splice(bytes.len() - 2.., wrong);
+        assert!(codec::take_form(&mut &*bytes, &settings).is_err(), "{wrong:?}");
+    }
     let mut packed = [0; 19];
     crate::Region::source(strings).unwrap().copy_to(&mut packed);
     assert_eq!(&packed, b"\x01\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0abc");

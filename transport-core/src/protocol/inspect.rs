@@ -66,7 +66,7 @@ impl<L: Clone> Machine<L> {
         all.extend(receives.map(|receive| {
             let kind =
                 if receive.wanted.is_keyed() { PendingKind::Recv } else { PendingKind::Fetch };
-            of(kind, &receive.head, receive.out.as_ref().map(|out| out.nbytes()))
+            of(kind, &receive.head, receive.out.as_ref().map(|out| out.claimed.nbytes()))
         }));
         all.extend(self.publications.values().map(|publication| {
             of(PendingKind::Published, &publication.head, Some(publication.value.nbytes()))
@@ -75,7 +75,8 @@ impl<L: Clone> Machine<L> {
             let edge = arrival.edge.as_ref().filter(|_| arrival.taker.is_none())?;
             let nbytes = match &arrival.body {
                 Body::Held(value) => value.nbytes(),
-                Body::OnRequest { spec, .. } | Body::Bulk(spec) => spec.nbytes(),
+                Body::OnRequest { form, .. } | Body::Bulk(form) => form.nbytes(),
+                Body::Lost(_) => return None,
             };
             Some((
                 place,

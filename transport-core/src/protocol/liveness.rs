@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use hashbrown::HashSet;
+
 use super::{Effect, LOCAL, Machine, PeerId, Phase, Work, frame::Parting, ids_where};
-use crate::{Code, Error, Fate, WorkerName};
+use crate::{Code, Error, Fate, Result, WorkerName};
 
 /// How long refusals go on before they count, where they may not mean that the peer is dead: it
 /// may be restarting, or be about to dial us because we cannot reach it.
@@ -58,7 +60,7 @@ impl<L: Clone> Machine<L> {
                 false => _ = self.fail(id, error),
             }
         }
-        let mut next = now + IDLE_TICK;
+        let mut next = self.watch_senders(now).unwrap_or(now + IDLE_TICK);
         for peer in
             ids_where(&self.peers, |peer| peer.session.is_some() || !peer.unbound.is_empty())
         {
@@ -75,17 +77,17 @@ impl<L: Clone> Machine<L> {
     fn watch_session(&mut self, peer: PeerId, now: Instant, stalled: bool) -> Option<Instant> {
         let limit = self.settings.silence_limit;
         let session = self.session(peer)?;
-        if now >= session.checked_at + session.heartbeat || session.heard && session.link.is_none()
-        {
+        // One that is half due goes now, so that many peers share a few wake-ups.
+        let is_due = now >= session.checked_at + session.heartbeat / 2;
+        if is_due || session.heard && session.link.is_none() {
             // The bytes came at some time since the last check. Assuming the earliest keeps the limit.
             if std::mem::take(&mut session.heard) {
-                session.heard_at = session.checked_at;
+                session.heard_at = session.heard_at.max(session.checked_at);
             }
             session.checked_at = now;
             session.journal.shrink();
             if session.link.is_some() {
-                let ack = session.journal.ack();
-                self.tell(peer, &ack);
+                self.acknowledge(peer);
             }
         }
         let session = self.session(peer)?;
@@ -115,6 +117,22 @@ impl<L: Clone> Machine<L> {
             self.effects.push(Effect::Dial(peer));
         }
         Some(if give_up > now { next_beat.min(give_up) } else { next_beat })
+    }
+
+    pub(super) fn acknowledge(&mut self, peer: PeerId) {
+        if let Some(ack) = self.session(peer).map(|session| session.journal.ack()) {
+            self.tell(peer, &ack);
+        }
+    }
+
+    /// Heartbeats are timed exactly, so that an outage is not taken for longer than it is.
+    pub(super) fn on_ack(&mut self, peer: PeerId, offset: u64) -> Result<()> {
+        let now = (self.clock)();
+        let Some(session) = self.session(peer) else { return Ok(()) };
+        if session.heard {
+            session.heard_at = now;
+        }
+        session.journal.acknowledge(offset)
     }
 
     fn watch_unbound(&mut self, peer: PeerId, now: Instant) -> Option<Instant> {
@@ -147,9 +165,14 @@ impl<L: Clone> Machine<L> {
         if strangers.len() <= MAX_STRANGERS {
             return;
         }
-        let owed: hashbrown::HashSet<_> = self.arrivals.values().map(|it| it.peer).collect();
+        let values = self.arrivals.values().filter(|it| !it.is_gap() || it.taker.is_some());
+        let owed: HashSet<_> = values.map(|it| it.peer).collect();
         strangers.truncate(strangers.len() - MAX_STRANGERS / 2);
-        for id in strangers.into_iter().filter(|id| !owed.contains(id)) {
+        let forgotten: HashSet<_> = strangers.into_iter().filter(|id| !owed.contains(id)).collect();
+        for gap in ids_where(&self.arrivals, |it| forgotten.contains(&it.peer)) {
+            self.drop_arrival(gap, Error::unavailable("the peer was forgotten"));
+        }
+        for id in forgotten {
             self.peers.remove(&id).map(|peer| self.peer_ids.remove(&peer.name));
         }
     }
@@ -238,9 +261,12 @@ impl<L: Clone> Machine<L> {
         ids_where(&self.serves, |_| true)
             .into_iter()
             .for_each(|id| self.served(id, Err(error()), Work::default()));
-        ids_where(&self.transfers, |_| true)
-            .into_iter()
-            .for_each(|id| self.received(id, Err(error()), Work::default()));
+        // The end of a transfer may start a task that erases what it wrote.
+        for _ in 0..2 {
+            ids_where(&self.transfers, |_| true)
+                .into_iter()
+                .for_each(|id| self.received(id, Err(error()), Work::default()));
+        }
     }
 
     /// Says goodbye to every peer. Nothing hears a verdict after this.

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod ahead;
+mod any;
 mod arrive;
 mod channel;
 mod effect;
@@ -20,6 +21,7 @@ mod ids;
 mod inspect;
 mod journal;
 mod liveness;
+mod lost;
 mod outcome;
 mod peer;
 mod publish;
@@ -42,12 +44,14 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use self::{
+    any::Watch,
     arrive::Arrival,
     channel::Channels,
     effect::Litter,
     frame::{Frame, Parting},
     framing::{Found, Framing},
     ids::IdMap,
+    lost::Leftovers,
     peer::Peer,
     publish::{Catalog, Publication, Request},
     receive::Receive,
@@ -56,13 +60,13 @@ use self::{
     step::Tombstones,
 };
 pub(crate) use self::{
-    effect::{Destination, Effect, Placement, Source, Task, Work},
+    effect::{Destination, Effect, Placement, Source, Task, Work, Written},
     failover::Choice,
     frame::Status,
     framing::mismatch,
     journal::Journal,
     liveness::{DialFailure, DialOrder},
-    outcome::{Origin, Outcome, Received, Slot},
+    outcome::{Backup, Origin, Outcome, Received, Slot},
     receive::{ReceiveRequest, Wanted},
     session::{Greeting, Preferences, Standing},
 };
@@ -77,7 +81,7 @@ pub(crate) type Effects<L> = Vec<Effect<L>>;
 const TRAILER: usize = 32;
 
 /// The worker itself.
-const LOCAL: PeerId = 0;
+pub(crate) const LOCAL: PeerId = 0;
 /// The peer of a receive from any peer.
 pub(crate) const ANY: PeerId = PeerId::MAX;
 
@@ -101,7 +105,9 @@ pub(crate) struct Machine<L> {
     asking: IdMap<usize>,
     warm_links: bool,
     arrivals: IdMap<Box<Arrival>>,
+    leftovers: Leftovers,
     channels: Channels,
+    watch: Watch,
     /// Whether `pump` is on the stack.
     pumping: bool,
     publications: IdMap<Publication>,
@@ -177,7 +183,9 @@ impl<L: Clone> Machine<L> {
             asking: IdMap::default(),
             warm_links: false,
             arrivals: IdMap::default(),
+            leftovers: Leftovers::default(),
             channels: Channels::default(),
+            watch: Watch::default(),
             pumping: false,
             publications: IdMap::default(),
             requests: IdMap::default(),
@@ -298,9 +306,8 @@ impl<L: Clone> Machine<L> {
                     self.link_notes.push(tail.to_vec());
                 }
             }
-            Frame::Ack { offset } => {
-                self.session(peer).map_or(Ok(()), |session| session.journal.acknowledge(offset))?;
-            }
+            Frame::Ack { offset } => self.on_ack(peer, offset)?,
+            Frame::Ping => self.acknowledge(peer),
             Frame::Goodbye { why, settled } => self.on_goodbye(peer, why, settled),
         }
         Ok(())
@@ -402,19 +409,24 @@ impl<L: Clone> Machine<L> {
         if let Some(deadline) = head.deadline {
             self.deadlines.remove(&(deadline, head.id));
         }
-        let result = result.map_err(|error| {
-            let error = error.with_key(key::label(head.key.edge(), head.step));
-            let Some(peer) = self.peers.get_mut(&head.peer) else { return error };
-            peer.unbound.remove(&head.id);
-            peer.counters(None).errors += 1;
-            error.with_peer(&peer.name)
-        });
-        if let Err(error) = &result {
-            tracing::debug!(target: "tensorlane", parent: &head.span, %error, "failed");
-        }
+        let result = result.map_err(|error| self.note_failure(head, error));
         if let Some(slot) = head.slot.take() {
             self.effects.push(Effect::Complete(slot, result));
         }
+    }
+
+    /// Counts and logs an operation's error, and gives that its key and its peer.
+    fn note_failure(&mut self, head: &Head, error: Error) -> Error {
+        let mut error = error.with_key(key::label(head.key.edge(), head.step));
+        if let Some(peer) = self.peers.get_mut(&head.peer) {
+            peer.unbound.remove(&head.id);
+            if !peer.removed {
+                peer.counters(None).errors += 1;
+            }
+            error = error.with_peer(&peer.name);
+        }
+        tracing::debug!(target: "tensorlane", parent: &head.span, %error, "failed");
+        error
     }
 
     fn release(&mut self, litter: Litter) {

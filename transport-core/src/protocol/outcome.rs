@@ -1,13 +1,17 @@
 //! What operations yield.
 
-use super::{Id, PeerId};
-use crate::{Key, Result, Spec, Value, WorkerName};
+use std::sync::Arc;
 
-/// What a successful operation yields.
+use super::{Id, PeerId};
+use crate::{Error, Key, Result, Spec, Value, WorkerName, value::Landing};
+
+/// What an operation yields, unless it fails with nothing consumed.
 pub(crate) enum Outcome {
     Done,
     Received(Received),
     Described(Box<(u64, Spec)>),
+    /// The receive has met a value that is lost or damaged, and the key has moved past it.
+    Lost(Box<(Error, Origin)>),
 }
 
 pub(crate) struct Received {
@@ -18,10 +22,20 @@ pub(crate) struct Received {
     pub(crate) sender: Option<WorkerName>,
     /// How to return the value to its key, unless it was fetched.
     pub(crate) origin: Option<Origin>,
+    /// Where to get it from then, if `value` is memory that the caller may have changed.
+    pub(crate) backup: Option<Backup>,
+}
+
+pub(crate) enum Backup {
+    /// Those of a value with no ties.
+    Bytes(Vec<u8>),
+    Copy(Value),
+    Landing(Arc<Landing>),
 }
 
 pub(crate) struct Origin {
     pub(super) key: Key,
+    pub(super) step: u64,
     pub(super) peer: PeerId,
     pub(super) incarnation: u64,
     /// The value's place in the order of arrival.

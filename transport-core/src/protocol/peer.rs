@@ -113,6 +113,12 @@ impl<L> Peer<L> {
         self.hasty_links.is_some_and(|(last, count)| count > 3 && now < last + HASTY)
     }
 
+    /// Whether it has been added, has connected or has been called on, since it was last removed.
+    fn has_traces(&self) -> bool {
+        let is_set_up = self.address.is_some() || self.transports.is_some();
+        is_set_up || self.session.is_some() || !self.counters.is_empty() || !self.unbound.is_empty()
+    }
+
     pub(super) fn is_linked(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.link.is_some())
     }
@@ -231,7 +237,8 @@ impl<L: Clone> Machine<L> {
 
     /// Fails all work with a peer, discards its unclaimed values, and forgets it.
     pub(crate) fn remove_peer(&mut self, name: &WorkerName) -> Result<()> {
-        if !self.peer_names().contains(name) {
+        let known = self.peer_ids.get(name).filter(|id| **id != LOCAL).map(|id| &self.peers[id]);
+        if !known.is_some_and(Peer::has_traces) {
             return Err(Error::new(Code::NotFound, format!("{name} is not a peer")));
         }
         let (id, error) = (self.other_peer(name)?, Error::unavailable("the peer was removed"));

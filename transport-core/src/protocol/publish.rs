@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Code, Error, Key, Result, key,
-    value::{Claimed, codec},
+    value::{Claimed, Outgoing, codec},
 };
 
 /// Withdrawn versions that are remembered. A fetch of an older one waits, as for a future one.
@@ -24,7 +24,7 @@ const REQUEST: usize = 256;
 
 pub(super) struct Publication {
     pub(super) head: Head,
-    pub(super) value: Claimed,
+    pub(super) value: Outgoing,
     /// The answers that may still read the value.
     readers: BTreeSet<Id>,
     withdrawn: bool,
@@ -91,7 +91,7 @@ impl Catalog {
 
 impl<L: Clone> Machine<L> {
     /// Publishes `value` as version `step`. The slot completes once the memory is free again.
-    pub(crate) fn publish(&mut self, step: u64, name: &str, value: Claimed) -> Result<Started> {
+    pub(crate) fn publish(&mut self, step: u64, name: &str, value: Outgoing) -> Result<Started> {
         let key = Key::new(self.name.clone(), self.name.clone(), name);
         let admitted = self.admit(step, &key).and_then(|()| {
             if self.catalog.find(name, Some(step)).is_none()
@@ -104,7 +104,7 @@ impl<L: Clone> Machine<L> {
             Err(error.with_remedy("publish each version in a step of its own"))
         });
         if let Err(error) = admitted {
-            self.release(Litter::Claimed(value));
+            self.release(Litter::Outgoing(value));
             return Err(error.with_key(key::label(key.edge(), step)));
         }
         let id = self.new_id();
@@ -160,7 +160,7 @@ impl<L: Clone> Machine<L> {
         }
         self.check_open().map_err(|error| error.with_code(Code::Unavailable))?;
         self.settings.check_name(&request.name)?;
-        self.settings.check_unclaimed(self.unclaimed + request.cost())?;
+        self.make_room(request.cost())?;
         let id = self.new_id();
         if self.session(peer).is_none_or(|session| session.requests.try_insert(fetch, id).is_err())
         {
@@ -211,13 +211,13 @@ impl<L: Clone> Machine<L> {
         let Publication { head, value, .. } = &self.publications[&publication];
         let select = codec::take_select(&mut &*request.selection, &self.settings)?;
         let (version, key) = (head.step, head.key.clone());
-        let part = select.apply(value.value(), &self.settings)?;
+        let part = select.apply(value.whole(), &self.settings)?;
         if request.describe {
             let frame = Frame::Description { fetch, version };
             return self.tell_with(peer, &frame, |tail| codec::put_spec(tail, &part));
         }
         self.settings.check_pending(self.sends.len() + 1)?;
-        let part = Claimed::source(part)?;
+        let part = Outgoing::new(Claimed::source(part)?)?;
         let id = self.new_id();
         let head = self.head(id, "answer", version, peer, key, None);
         self.announce(Send::new(head, part, Some((fetch, publication))));
@@ -252,7 +252,7 @@ impl<L: Clone> Machine<L> {
             && let Some(mut publication) = self.publications.remove(&id)
         {
             self.finish(&mut publication.head, Ok(Outcome::Done));
-            self.release(Litter::Claimed(publication.value));
+            self.release(Litter::Outgoing(publication.value));
         }
     }
 }

@@ -48,6 +48,13 @@ impl Queue {
         first.into_iter().chain(self.rest.range((peer, 0)..).copied())
     }
 
+    /// The first id of `peer` that is higher than `id`.
+    pub(super) fn after(&self, peer: PeerId, id: Id) -> Option<Id> {
+        let first = self.first.filter(|first| *first > (peer, id));
+        let next = first.or_else(|| self.rest.range((peer, id + 1)..).next().copied());
+        next.filter(|(owner, _)| *owner == peer).map(|(_, id)| id)
+    }
+
     pub(super) fn of_peer(&self, peer: PeerId) -> impl Iterator<Item = Id> {
         self.starting_at(peer).map_while(move |(owner, id)| (owner == peer).then_some(id))
     }
@@ -75,6 +82,7 @@ mod tests {
                 for peer in 0..4 {
                     assert!(queue.starting_at(peer).eq(set.range((peer, 0)..).copied()));
                     let ids = set.iter().filter(|it| it.0 == peer).map(|it| it.1);
+                    assert_eq!(queue.after(peer, 1), ids.clone().find(|id| *id > 1));
                     assert!(queue.of_peer(peer).eq(ids));
                 }
             }

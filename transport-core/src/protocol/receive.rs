@@ -6,12 +6,16 @@
 use std::sync::Arc;
 
 use super::{
-    ANY, Head, Id, Machine, Origin, Outcome, PeerId, Placement, Received, Slot, Started,
-    arrive::materialise, effect::Litter, frame::Frame, send::check_incarnation, take::Taking,
+    ANY, Backup, Head, Id, Machine, Origin, Outcome, PeerId, Placement, Received, Slot, Started,
+    arrive::{Arrival, Body},
+    effect::Litter,
+    frame::Frame,
+    send::check_incarnation,
+    take::Taking,
 };
 use crate::{
-    Error, Key, Result, Spec, key,
-    value::{Claimed, codec},
+    Error, Key, Result, Settings, Spec, Value, key,
+    value::{Claimed, Form, Landing, Out, Ties, codec},
 };
 
 /// What a receive is after.
@@ -37,14 +41,14 @@ pub(crate) struct ReceiveRequest {
     pub(crate) step: u64,
     pub(crate) key: Key,
     pub(crate) wanted: Wanted,
-    pub(crate) out: Option<Claimed>,
+    pub(crate) out: Option<Out>,
     pub(crate) placement: Placement,
 }
 
 pub(crate) struct Receive {
     pub(super) head: Head,
     pub(super) wanted: Wanted,
-    pub(super) out: Option<Claimed>,
+    pub(super) out: Option<Out>,
     pub(super) placement: Placement,
     pub(super) taking: Option<Box<Taking>>,
 }
@@ -54,6 +58,21 @@ impl Receive {
     pub(super) fn is_waiting(&self) -> bool {
         self.taking.as_ref().is_none_or(|taking| taking.is_ahead())
     }
+
+    /// Whether it can take a value of this form. If it has an `out`, gives that as arranged for it.
+    pub(super) fn fit(
+        &self,
+        arrival: &Arrival,
+        form: &Form,
+        settings: &Settings,
+    ) -> Result<Option<Value>> {
+        match &self.out {
+            Some(out) => form.spec.arrange(out.value()).map(Some),
+            // A value that has been put back has its memory already.
+            None if self.placement.mapped || arrival.remote.is_none() => Ok(None),
+            None => settings.check_allocation(form.nbytes()).map(|()| None),
+        }
+    }
 }
 
 impl<L: Clone> Machine<L> {
@@ -62,7 +81,7 @@ impl<L: Clone> Machine<L> {
         let ReceiveRequest { step, key, wanted, out, placement } = request;
         let any = matches!(wanted, Wanted::Any);
         if let Err(error) = self.admit(step, &key).and_then(|()| self.check_destination(&key)) {
-            out.into_iter().for_each(|out| self.release(Litter::Claimed(out)));
+            out.into_iter().for_each(|out| self.release(Litter::Out(out)));
             let error = error.with_key(key::label(key.edge(), step));
             return Err(if any { error } else { error.with_peer(&key.src().worker) });
         }
@@ -81,17 +100,19 @@ impl<L: Clone> Machine<L> {
         if keyed {
             let channel = self.channels.entry(step, head.key.edge());
             channel.waiting.insert((peer, id));
-            if !channel.arrived.is_empty() {
-                queued = Some((head.key.clone(), if any { channel.senders() } else { vec![peer] }));
-            }
+            queued = channel.has_queued().then(|| head.key.clone());
         }
         // Most receives have nothing to check when they bind.
         let plain = keyed && step == 0 && head.key.incarnation().is_none();
         let warm = (self.warm_links && keyed).then(|| head.key.clone());
         self.receives.insert(id, Box::new(Receive { head, wanted, out, placement, taking: None }));
-        if let Some((key, senders)) = queued {
-            senders.into_iter().for_each(|sender| self.pump(step, key.edge(), sender));
-            if self.receives.get(&id).is_none_or(|receive| receive.taking.is_some()) {
+        if let Some(key) = queued {
+            let is_served = |it: &Self| it.receives.get(&id).is_none_or(|it| it.taking.is_some());
+            match any {
+                true => self.pump_all(step, key.edge(), is_served),
+                false => self.pump(step, key.edge(), peer),
+            }
+            if is_served(self) {
                 return Ok(Started { id, peer, slot });
             }
         }
@@ -140,15 +161,14 @@ impl<L: Clone> Machine<L> {
 
     /// Pairs waiting receives with the values from `peer`, for as long as they complete at once.
     pub(super) fn pump(&mut self, step: u64, edge: &str, peer: PeerId) {
-        while let Some(channel) = self.channels.get(step, edge)
-            && let Some(waiter @ (_, id)) = channel.next_waiter(peer)
-        {
-            let named = self.receives.get(&id).and_then(|receive| receive.head.key.incarnation());
-            let fits =
-                |place: &Id| named.is_none_or(|named| self.arrivals[place].incarnation == named);
-            let Some(place) = channel.arrived.of_peer(peer).find(fits) else { break };
+        while let Some((waiter @ (_, id), place)) = self.next_pair(step, edge, peer) {
+            if self.arrivals[&place].is_gap() && self.receives[&id].taking.is_none() {
+                self.report_gap(id, place);
+                continue;
+            }
+            let channel = self.channels.entry(step, edge);
             channel.waiting.remove(&waiter);
-            channel.arrived.remove(&(peer, place));
+            channel.dequeue(peer, place);
             channel.busy.push(peer);
             // Whatever ends in there leaves the next pairing to this loop, so the stack stays flat.
             let nested = std::mem::replace(&mut self.pumping, true);
@@ -156,6 +176,61 @@ impl<L: Clone> Machine<L> {
             self.pumping = nested;
         }
         self.channels.prune(step, edge);
+    }
+
+    /// Like [`pump`](Self::pump), for each sender in turn until `enough`.
+    pub(super) fn pump_all(&mut self, step: u64, edge: &str, enough: impl Fn(&Self) -> bool) {
+        for sender in self.senders(step, edge) {
+            self.pump(step, edge, sender);
+            if enough(self) {
+                break;
+            }
+        }
+    }
+
+    /// The receive that is next for `peer`, with whom it waits for, and what it is to have.
+    fn next_pair(&mut self, step: u64, edge: &str, peer: PeerId) -> Option<((PeerId, Id), Id)> {
+        let channel = self.channels.get(step, edge).filter(|channel| channel.has_queued())?;
+        let mut waiter = channel.next_waiter(peer)?;
+        if waiter.0 == ANY {
+            let named = channel.waiting.of_peer(peer).next().map(|id| (peer, id));
+            let any = self.any_taker(step, edge, peer).map(|id| (ANY, id));
+            waiter = named.into_iter().chain(any).min_by_key(|&(_, id)| id)?;
+        }
+        let named = self.receives.get(&waiter.1)?.head.key.incarnation();
+        let fits = |place: &Id| named.is_none_or(|named| self.arrivals[place].incarnation == named);
+        Some((waiter, self.channels.get(step, edge)?.queued(peer).find(fits)?))
+    }
+
+    /// Fails a waiting receive with the gap at `place`, which is then used up.
+    pub(super) fn report_gap(&mut self, id: Id, place: Id) {
+        let Some((mut receive, gap)) = self.receives.remove(&id).zip(self.remove_arrival(place))
+        else {
+            return;
+        };
+        let (step, edge) = (receive.head.step, receive.head.key.edge());
+        let channel = self.channels.entry(step, edge);
+        channel.waiting.remove(&(receive.head.peer, id));
+        channel.dequeue(gap.peer, place);
+        self.channels.prune(step, edge);
+        if let Body::Lost(error) = &gap.body {
+            self.finish_lost(&mut receive, (gap.peer, gap.incarnation, place), error.clone());
+        }
+        self.release(Litter::Receive(receive));
+    }
+
+    /// Ends a receive whose value is lost or damaged. If nobody looks, the gap is put back.
+    pub(super) fn finish_lost(
+        &mut self,
+        receive: &mut Receive,
+        (peer, incarnation, place): (PeerId, u64, Id),
+        error: Error,
+    ) {
+        let (step, head) = (receive.head.step, &mut receive.head);
+        head.peer = peer;
+        let origin = Origin { key: head.key.clone(), step, peer, incarnation, place };
+        let lost = Outcome::Lost(Box::new((self.note_failure(head, error), origin)));
+        self.finish(head, Ok(lost));
     }
 
     /// The path of a small message: from its frame into the receive that was waiting for it. If
@@ -167,36 +242,51 @@ impl<L: Clone> Machine<L> {
         remote: u64,
         step: u64,
         edge: &str,
-        spec: &Spec,
+        form: &Form,
         bytes: &[u8],
     ) -> bool {
         let Some(channel) = self.channels.get(step, edge) else { return false };
         let Some(waiter @ (_, id)) = channel.next_waiter(peer) else { return false };
         let Some(receive) = self.receives.get(&id) else { return false };
-        if !channel.arrived.is_empty() || !receive.placement.is_plain() || receive.taking.is_some()
+        if !channel.arrived.is_empty()
+            || channel.has_gap(peer)
+            || !receive.placement.is_plain()
+            || receive.taking.is_some()
         {
             return false;
         }
-        let filled = match (&receive.out, spec) {
+        let is_free = |out: &Out| out.claimed.on_host() && Landing::is_clear(out.value());
+        let filled = match (&receive.out, &form.spec) {
             (None, _) => {
-                self.settings.check_allocation(bytes.len()).and_then(|()| materialise(spec, bytes))
+                self.settings.check_allocation(bytes.len()).and_then(|()| form.with_bytes(bytes))
             }
-            (Some(out), Spec::Tensor(_)) if out.on_host() => {
-                spec.arrange(out.value()).inspect(|_| out.fill(bytes))
+            (Some(out), spec @ Spec::Tensor(_)) if is_free(out) => {
+                spec.arrange(out.value()).inspect(|_| out.claimed.fill(bytes))
             }
-            (Some(out), _) if out.on_host() => spec.arrange(out.value()).and_then(|value| {
-                Claimed::destination(value.clone())?.fill(bytes);
-                Ok(value)
-            }),
+            (Some(out), spec)
+                if is_free(out) && form.ties.is_empty() && Ties::of(out.value()).is_empty() =>
+            {
+                spec.arrange(out.value()).and_then(|value| {
+                    Claimed::destination(value.clone())?.fill(bytes);
+                    Ok(value)
+                })
+            }
             _ => return false,
         };
         let Ok(value) = filled else { return false };
+        let is_awaited = receive.head.slot.as_ref().is_some_and(|slot| slot.is_awaited());
+        let backup = (receive.out.is_some() && !is_awaited).then(|| Backup::Bytes(bytes.to_vec()));
         channel.waiting.remove(&waiter);
         self.channels.prune(step, edge);
         let incarnation = self.session(peer).map_or(0, |session| session.incarnation);
         let place = self.new_id();
         self.tell_lazily(peer, &Frame::Taken { id: remote });
-        self.complete_receive(id, value, (bytes.len(), None), (peer, incarnation, step, place));
+        self.complete_receive(
+            id,
+            (value, backup),
+            (bytes.len(), None),
+            (peer, incarnation, step, place),
+        );
         true
     }
 
@@ -205,7 +295,7 @@ impl<L: Clone> Machine<L> {
     pub(super) fn complete_receive(
         &mut self,
         id: Id,
-        value: crate::Value,
+        (value, backup): (Value, Option<Backup>),
         (nbytes, transport): (usize, Option<&Arc<str>>),
         (peer, incarnation, step, place): (PeerId, u64, u64, Id),
     ) {
@@ -219,13 +309,14 @@ impl<L: Clone> Machine<L> {
         }
         let origin = receive.wanted.is_keyed().then(|| Origin {
             key: receive.head.key.clone(),
+            step,
             peer,
             incarnation,
             place,
         });
         self.finish(
             &mut receive.head,
-            Ok(Outcome::Received(Received { value, step, sender, origin })),
+            Ok(Outcome::Received(Received { value, step, sender, origin, backup })),
         );
         self.release(Litter::Receive(receive));
     }

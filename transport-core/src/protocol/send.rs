@@ -5,13 +5,12 @@ use std::{sync::Arc, time::Duration};
 use super::{
     Effect, Head, Id, Journal, LOCAL, Machine, Outcome, PeerId, Phase, Session, Slot, Started,
     Task, Work,
-    arrive::held_cost,
     effect::{Leash, Litter},
     frame::{Carriage, Frame},
 };
 use crate::{
     Code, Error, Fate, Key, Result, Value, key,
-    value::{Claimed, codec},
+    value::{HELD, Outgoing},
 };
 
 /// How long a revoked delivery waits to hear whether a receive had already taken its value.
@@ -20,7 +19,7 @@ const VERDICT_GRACE: Duration = Duration::from_millis(200);
 pub(crate) struct Send {
     pub(super) head: Head,
     /// `None` once it has been copied into an eager frame.
-    value: Option<Claimed>,
+    value: Option<Outgoing>,
     pub(super) nbytes: usize,
     dead: bool,
     /// For the answer to a fetch: the reader's id for that, and our publication.
@@ -48,11 +47,11 @@ pub(super) struct Serve {
 }
 
 impl Send {
-    pub(super) fn new(head: Head, value: Claimed, answers: Option<(u64, Id)>) -> Box<Self> {
+    pub(super) fn new(head: Head, value: Outgoing, answers: Option<(u64, Id)>) -> Box<Self> {
         Box::new(Self {
             head,
             nbytes: value.nbytes(),
-            dead: value.value().is_dead(),
+            dead: value.whole().is_dead(),
             value: Some(value),
             answers,
             carriage: None,
@@ -63,6 +62,12 @@ impl Send {
             failure: None,
             verdict: None,
         })
+    }
+
+    /// Whether the peer can have no more of it than its form, and nothing has gone wrong.
+    #[cfg(test)]
+    pub(super) fn is_only_offered(&self) -> bool {
+        !self.committed && self.failure.is_none()
     }
 }
 
@@ -79,20 +84,24 @@ impl<L> Session<L> {
     fn announce(
         &mut self,
         (id, step, peer): (Id, u64, PeerId),
-        value: &Claimed,
+        value: &Outgoing,
         eager_bytes: usize,
         to: Addressee<'_>,
         write: impl FnOnce(&L, &mut Journal),
     ) -> Result<Carriage> {
-        self.dead_steps.check(step)?;
-        let small = value.nbytes() == 0 || value.nbytes() <= eager_bytes && value.on_host();
-        let cost = if small { held_cost(value.value()) } else { 0 };
+        // A reader that has ended a step of its own may still ask for the latest version.
+        if let Addressee::Edge(_) = to {
+            self.dead_steps.check(step)?;
+        }
+        let small =
+            value.nbytes() == 0 || value.nbytes() <= eager_bytes && value.distinct.on_host();
+        // About the memory that it needs at the receiver.
+        let cost = if small { HELD.of_value(value.whole()) + value.nbytes() } else { 0 };
         let carriage = match (peer, to) {
             (LOCAL, _) => Carriage::Local,
-            (_, Addressee::Edge(edge)) if !small => self
-                .ahead
-                .asked_for(step, edge, value.value())
-                .map_or(Carriage::Bulk, Carriage::Asked),
+            (_, Addressee::Edge(edge)) if !small => {
+                self.ahead.asked_for(step, edge, value).map_or(Carriage::Bulk, Carriage::Asked)
+            }
             _ if !small => Carriage::Bulk,
             _ if cost <= self.credit => Carriage::Eager,
             _ => Carriage::OnRequest,
@@ -104,10 +113,10 @@ impl<L> Session<L> {
         let payload = if carriage == Carriage::Eager { value.nbytes() } else { 0 };
         self.journal.push_value(&frame, payload, |tail| {
             if carriage != Carriage::Local {
-                codec::put_spec(tail, value.value());
+                value.put_form(tail);
             }
             if payload > 0 {
-                value.append_to(tail);
+                value.distinct.append_to(tail);
             }
         })?;
         if let Some(link) = &self.link {
@@ -132,11 +141,11 @@ impl<L: Clone> Machine<L> {
         &mut self,
         step: u64,
         key: &Key,
-        value: Claimed,
+        value: Outgoing,
         write: impl FnOnce(&L, &mut Journal),
     ) -> Result<Started> {
         if let Err(error) = self.admit(step, key).and_then(|()| self.check_source(key)) {
-            self.release(Litter::Claimed(value));
+            self.release(Litter::Outgoing(value));
             let error = error.with_peer(&key.dst().worker).with_fate(Fate::NotDelivered);
             return Err(error.with_key(key::label(key.edge(), step)));
         }
@@ -192,7 +201,8 @@ impl<L: Clone> Machine<L> {
         send.committed = matches!(announced, Ok(Carriage::Eager | Carriage::Local));
         match announced {
             Ok(Carriage::Eager) => {
-                send.value.take().into_iter().for_each(|it| self.release(Litter::Claimed(it)))
+                send.value.iter_mut().for_each(Outgoing::unreserve);
+                send.value.take().into_iter().for_each(|it| self.release(Litter::Outgoing(it)))
             }
             Ok(Carriage::Bulk | Carriage::Asked(_)) => {
                 send.carriage = Some(Carriage::Bulk);
@@ -224,7 +234,7 @@ impl<L: Clone> Machine<L> {
 
     /// The value of a send from this worker to itself.
     pub(super) fn local_value(&mut self, id: Id) -> Option<Value> {
-        Some(self.on_offer(LOCAL, id, Carriage::Local)?.value.as_ref()?.value().clone())
+        Some(self.on_offer(LOCAL, id, Carriage::Local)?.value.as_ref()?.whole().clone())
     }
 
     pub(super) fn on_want(&mut self, peer: PeerId, id: Id) -> Result<()> {
@@ -237,7 +247,8 @@ impl<L: Clone> Machine<L> {
         send.value
             .iter()
             .filter(|value| value.nbytes() > 0)
-            .for_each(|it| it.append_to(&mut bytes));
+            .for_each(|it| it.distinct.append_to(&mut bytes));
+        send.value.iter_mut().for_each(Outgoing::unreserve);
         self.mark_unflushed(peer, true);
         self.session(peer).map_or(Ok(()), |session| {
             session.journal.push_value(&Frame::Body { id }, bytes.len(), |tail| tail.extend(&bytes))
@@ -250,9 +261,17 @@ impl<L: Clone> Machine<L> {
         let (Some(link), notes) = (session.link.clone(), session.ahead.take(transfer)) else {
             return;
         };
-        let (task, checked) = (self.new_id(), self.is_checked(peer));
+        let (task, checked, worker) = (self.new_id(), self.is_checked(peer), self.incarnation);
         let Some(send) = self.on_offer(peer, id, Carriage::Bulk) else { return };
-        let Some(value) = send.value.as_ref().map(|value| value.value().clone()) else { return };
+        let Some(value) = &mut send.value else { return };
+        // It has been read once already, for a receive that gave it back.
+        if send.committed
+            && send.answers.is_none()
+            && let Err(error) = value.reserve(worker)
+        {
+            return self.revoke(id, error);
+        }
+        let value = value.distinct.value().clone();
         let earlier = send.serve.replace(task);
         send.tasks += 1;
         let (job, leash) = Task::new(task, checked, &send.head.span);
@@ -325,6 +344,7 @@ impl<L: Clone> Machine<L> {
             _ if !running => {}
             Ok(()) => {
                 send.committed = true;
+                send.value.iter_mut().for_each(Outgoing::unreserve);
                 self.tell(peer, &Frame::Confirm { transfer });
                 self.session(peer).into_iter().for_each(|session| session.failover.acquit());
             }

@@ -8,7 +8,7 @@ use std::{
 use super::{
     Choice, Effect, Id, Journal, LOCAL, Machine, PeerId, Phase,
     ahead::Ahead,
-    arrive::Body,
+    any::Pings,
     failover::Failover,
     frame::{Frame, Parting},
     framing::Framing,
@@ -51,6 +51,7 @@ pub(super) struct Session<L> {
     pub(super) leases: IdMap<u64>,
     pub(super) ahead: Ahead,
     pub(super) failover: Failover,
+    pub(super) pings: Pings,
 }
 
 impl<L> Session<L> {
@@ -78,6 +79,7 @@ impl<L> Session<L> {
             leases: IdMap::default(),
             ahead: Ahead::default(),
             failover: Failover::default(),
+            pings: Pings::default(),
         }
     }
 }
@@ -240,7 +242,7 @@ impl<L: Clone> Machine<L> {
         session.journal.push(&hello, |_| {})?;
         let silence_limit = greeting.silence_limit.min(self.settings.silence_limit);
         session.heartbeat =
-            (silence_limit / 10).clamp(Duration::from_millis(10), Duration::from_secs(1));
+            (silence_limit / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
         let first_beat = now + session.heartbeat;
         (peer.awaited, peer.trouble, peer.moved) = (false, None, false);
         peer.reached |= greeting.we_dialled;
@@ -278,7 +280,7 @@ impl<L: Clone> Machine<L> {
 
     fn takers(&self, peer: PeerId) -> Vec<Id> {
         ids_where(&self.receives, |it| {
-            it.taking.as_ref().is_some_and(|taking| taking.is_from(peer))
+            it.taking.as_ref().is_some_and(|taking| taking.sender() == peer)
         })
     }
 
@@ -295,7 +297,7 @@ impl<L: Clone> Machine<L> {
         let Some(session) = self.session(peer) else { return };
         let Some(link) = session.link.take() else { return };
         if std::mem::take(&mut session.heard) {
-            session.heard_at = session.checked_at;
+            session.heard_at = session.heard_at.max(session.checked_at);
         }
         session.unlinked_at = now;
         let heard = session.furthest > session.furthest_before;
@@ -312,7 +314,7 @@ impl<L: Clone> Machine<L> {
     }
 
     /// Fails all work that is bound to the session. `parted` says that the peer has told us of
-    /// everything it took. Values that have fully arrived stay.
+    /// everything it took. Values that have fully arrived stay, and the others leave gaps.
     pub(super) fn end_session(&mut self, peer: PeerId, error: &Error, parted: bool) {
         self.unlink(peer, error.clone());
         let Some(state) = self.peers.get_mut(&peer) else { return };
@@ -321,21 +323,7 @@ impl<L: Clone> Machine<L> {
         (state.trouble, state.moved) = (Some(error.clone()), false);
 
         session.requests.into_values().for_each(|request| _ = self.remove_request(request));
-        // First, as no receive may be handed one of these now.
-        let mut lost = Vec::new();
-        for place in session.arrivals.into_values() {
-            let Some(arrival) = self.arrivals.get_mut(&place) else { continue };
-            arrival.remote = None;
-            if !matches!(arrival.body, Body::Held(_)) {
-                lost.push((arrival.taker.is_some(), place));
-            }
-        }
-        lost.sort_unstable();
-        lost.into_iter().for_each(|(_, place)| self.drop_arrival(place, error.clone()));
-        let waiting = ids_where(&self.receives, |it| {
-            it.head.peer == peer && it.is_waiting() && self.is_bound(peer, it.head.id)
-        });
-        self.fail_all(waiting, error);
+        self.orphan(peer, session.arrivals.into_values().collect(), error);
         let fate = if parted { Fate::NotDelivered } else { Fate::Unknown };
         for id in
             ids_where(&self.sends, |it| it.head.peer == peer && self.is_bound(peer, it.head.id))

@@ -1,29 +1,36 @@
 //! Aborting and ending steps.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
-
-use rangemap::RangeInclusiveSet;
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::RangeInclusive,
+};
 
 use super::{Id, LOCAL, Machine, PeerId, Status, frame::Frame, ids_where};
 use crate::{Code, Error, Result};
 
-/// Runs of consecutive dead steps that are remembered. Past that, the lowest is forgotten.
+/// Runs of consecutive dead steps that are remembered. Past that, the oldest is forgotten.
 const MAX_RUNS: usize = 1 << 16;
-/// Abort statuses that are remembered. Past that, the lowest step only counts as ended.
+/// Abort statuses that are remembered. Past that, the oldest only counts as ended.
 const MAX_STATUSES: usize = 1 << 10;
 
 /// The steps that one worker has aborted or ended.
 #[derive(Default)]
 pub(super) struct Tombstones {
-    steps: RangeInclusiveSet<u64>,
+    /// Each run's first step, with its last and with when it last grew.
+    runs: BTreeMap<u64, (u64, u64)>,
+    /// The first step of each run, by when that last grew.
+    by_age: BTreeMap<u64, u64>,
+    burials: u64,
     statuses: BTreeMap<u64, Error>,
+    /// The steps of `statuses`, the oldest first.
+    aborted: VecDeque<u64>,
 }
 
 impl Tombstones {
     /// The status of `step`, if it is dead.
     #[inline]
     pub(super) fn check(&self, step: u64) -> Result<()> {
-        if step == 0 || !self.steps.contains(&step) {
+        if step == 0 || !self.contains(step) {
             return Ok(());
         }
         let ended =
@@ -31,27 +38,43 @@ impl Tombstones {
         Err(self.statuses.get(&step).cloned().unwrap_or_else(ended))
     }
 
-    fn bury(&mut self, steps: RangeInclusive<u64>, status: Option<Error>) {
-        if let Some(status) = status.filter(|_| !self.steps.contains(steps.start())) {
-            if self.statuses.len() == MAX_STATUSES {
-                self.statuses.pop_first();
-            }
-            self.statuses.insert(*steps.start(), status);
-        }
-        if self.steps.len() == MAX_RUNS
-            && let Some(lowest) = self.steps.first().cloned()
-        {
-            self.steps.remove(lowest);
-        }
-        self.steps.insert(steps);
+    fn contains(&self, step: u64) -> bool {
+        self.runs.range(..=step).next_back().is_some_and(|(_, &(last, _))| step <= last)
     }
 
-    /// The frames that tell a new session all of this.
+    fn bury(&mut self, steps: RangeInclusive<u64>, status: Option<Error>) {
+        let (mut first, mut last) = steps.into_inner();
+        if let Some(status) = status.filter(|_| !self.contains(first)) {
+            if self.statuses.insert(first, status).is_none() {
+                self.aborted.push_back(first);
+            }
+            if self.aborted.len() > MAX_STATUSES {
+                self.aborted.pop_front().map(|oldest| self.statuses.remove(&oldest));
+            }
+        }
+        while let Some((&start, &(end, age))) =
+            self.runs.range(..=last.saturating_add(1)).next_back()
+            && end.saturating_add(1) >= first
+        {
+            self.runs.remove(&start);
+            self.by_age.remove(&age);
+            (first, last) = (first.min(start), last.max(end));
+        }
+        self.burials += 1;
+        self.runs.insert(first, (last, self.burials));
+        self.by_age.insert(self.burials, first);
+        if self.runs.len() > MAX_RUNS {
+            self.by_age.pop_first().map(|(_, oldest)| self.runs.remove(&oldest));
+        }
+    }
+
+    /// The frames that tell a new session all of this, with the runs in their order of age.
     pub(super) fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
+        let aborts = self.aborted.iter().filter(|step| self.contains(**step));
         let aborts =
-            self.statuses.iter().map(|(&step, error)| Frame::Abort { step, status: error.into() });
+            aborts.map(|&step| Frame::Abort { step, status: (&self.statuses[&step]).into() });
         aborts.chain(
-            self.steps.iter().map(|run| Frame::Ended { first: *run.start(), last: *run.end() }),
+            self.by_age.values().map(|&first| Frame::Ended { first, last: self.runs[&first].0 }),
         )
     }
 }
@@ -119,5 +142,53 @@ impl<L: Clone> Machine<L> {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_oldest_steps_are_forgotten_first_whatever_their_numbers() {
+        let steps = Vec::from_iter((0..MAX_RUNS as u64 + 10).map(|number| u64::MAX - 2 * number));
+        let mut ours = Tombstones::default();
+        for &step in &steps {
+            ours.bury(step..=step, Some(Error::new(Code::Internal, "no")));
+        }
+        let mut theirs = Tombstones::default();
+        for frame in ours.frames() {
+            match frame {
+                Frame::Abort { step, status } => {
+                    theirs.bury(step..=step, Some(status.into_error()))
+                }
+                Frame::Ended { first, last } => theirs.bury(first..=last, None),
+                other => panic!("{other:?}"),
+            }
+        }
+        for mut dead in [ours, theirs] {
+            dead.bury(1..=1, None);
+            let codes = steps.iter().map(|step| dead.check(*step).err().map(|error| error.code()));
+            let expected = [
+                (None, 11),
+                (Some(Code::Aborted), MAX_RUNS - MAX_STATUSES - 1),
+                (Some(Code::Internal), MAX_STATUSES),
+            ];
+            assert!(codes.eq(expected.into_iter().flat_map(|(code, count)| vec![code; count])));
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn runs_merge_and_hold_just_their_steps(runs in prop::collection::vec((1..40u64, 0..4u64), 0..20)) {
+            let mut dead = Tombstones::default();
+            runs.iter().for_each(|&(first, more)| dead.bury(first..=first + more, None));
+            let is_dead = |step| runs.iter().any(|&(first, more)| (first..=first + more).contains(&step));
+            assert!((0..50).all(|step| dead.check(step).is_err() == is_dead(step)));
+            let starts = (1..50).filter(|&step| is_dead(step) && !is_dead(step - 1)).count();
+            assert_eq!((dead.runs.len(), dead.by_age.len()), (starts, starts));
+        }
     }
 }

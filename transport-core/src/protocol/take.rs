@@ -5,20 +5,23 @@ use std::sync::Arc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
-    Destination, Effect, Id, LOCAL, Machine, PeerId, Placement, Source, Task, Wanted, Work,
+    ANY, Backup, Destination, Effect, Id, Machine, PeerId, Placement, Source, Task, Work, Written,
     arrive::Body,
     effect::{Leash, Litter},
     frame::Frame,
     mismatch,
 };
-use crate::{Code, Error, Result, Spec, Value, value::Claimed};
+use crate::{
+    Code, Error, Result, Value,
+    value::{Claimed, Form, Landing, Ties},
+};
 
 /// The most that is copied on the spot, under the worker's lock.
 const INLINE_COPY: usize = 128 << 10;
 /// Links that may break under one receive before it gives up, so that it cannot loop for ever.
 const MAX_BROKEN_LINKS: u32 = 8;
 
-pub(super) struct Taking {
+pub(crate) struct Taking {
     /// Means nothing while `ahead` is set.
     arrival: Id,
     /// Set while it has no value. Dropping this tells the task that it has one.
@@ -26,9 +29,16 @@ pub(super) struct Taking {
     /// Whether the sender began the transfer unasked, as that was ahead.
     warm: bool,
     peer: PeerId,
-    spec: Arc<Spec>,
-    /// `out`, arranged for this value.
+    form: Arc<Form>,
+    /// `out`, arranged for this value, and once a task is to write it, its hold on that.
     given: Option<Value>,
+    landing: Option<Arc<Landing>>,
+    sample: Option<u32>,
+    /// What bulk transfers have written to `out`. Unless the receive succeeds, that is erased: the
+    /// sender may have taken its memory back while it was being read, and used it for something else.
+    written: Vec<Written>,
+    /// A task that was ahead of a value which never came, and so has written nothing.
+    unused: Option<Id>,
     /// The task that has yet to end, and its leash unless it has been stopped.
     task: Option<(Id, Option<Leash>)>,
     /// The bulk transfer that the sender knows of.
@@ -40,6 +50,10 @@ pub(super) struct Taking {
     broken_links: u32,
     transport: Option<Arc<str>>,
     failure: Option<Error>,
+    /// Whether it is to give its value back, and wait for another.
+    preempted: bool,
+    /// The task that has mapped the value.
+    lease: Option<Id>,
 }
 
 impl Placement {
@@ -55,7 +69,7 @@ impl Placement {
                 tensor.device().is_host()
             }
             Some(device) => tensor.device() == device,
-            None => true,
+            None => tensor.device().is_host(),
         };
         let special = crate::Attributes { on_host: false, ..self.attributes } != Default::default();
         !special && value.tensors().all(placed)
@@ -63,14 +77,18 @@ impl Placement {
 }
 
 impl Taking {
-    fn new(arrival: Id, peer: PeerId, spec: Arc<Spec>, given: Option<Value>) -> Box<Self> {
+    fn new(arrival: Id, peer: PeerId, form: Arc<Form>, given: Option<Value>) -> Box<Self> {
         Box::new(Self {
             arrival,
             ahead: None,
             warm: false,
             peer,
-            spec,
+            form,
             given,
+            landing: None,
+            sample: None,
+            written: Vec::new(),
+            unused: None,
             task: None,
             transfer: None,
             landed: None,
@@ -78,6 +96,8 @@ impl Taking {
             broken_links: 0,
             transport: None,
             failure: None,
+            preempted: false,
+            lease: None,
         })
     }
 
@@ -85,8 +105,8 @@ impl Taking {
         self.ahead.is_some()
     }
 
-    pub(super) fn is_from(&self, peer: PeerId) -> bool {
-        self.peer == peer
+    pub(super) fn sender(&self) -> PeerId {
+        self.peer
     }
 }
 
@@ -107,25 +127,30 @@ impl<L: Clone> Machine<L> {
         else {
             return;
         };
-        let spec = match &arrival.body {
-            Body::Held(value) => Arc::new(value.spec()),
-            Body::OnRequest { spec, .. } | Body::Bulk(spec) => spec.clone(),
+        let form = arrival.form();
+        let given = receive.fit(arrival, &form, &self.settings);
+        let from_any = receive.head.peer == ANY;
+        if from_any && let Err(error) = &given {
+            arrival.misfit = Some(error.clone());
+        }
+        let damage = match &arrival.body {
+            Body::Lost(error) => Some(error.clone()),
+            _ => arrival.damaged.then(|| mismatch("the value")),
         };
-        let given = match &receive.out {
-            Some(out) => spec.arrange(out.value()).map(Some),
-            None if arrival.peer == LOCAL || receive.placement.mapped => Ok(None),
-            None => self.settings.check_allocation(spec.nbytes()).map(|()| None),
-        };
-        let damage = arrival.damaged.then(|| mismatch("the value"));
         let (peer, failure) = (arrival.peer, damage.or(given.as_ref().err().cloned()));
         let (given, asked, remote) = (given.unwrap_or(None), arrival.asked, arrival.remote);
-        let is_bulk = matches!(arrival.body, Body::Bulk(_));
+        let (is_bulk, is_here) =
+            (matches!(arrival.body, Body::Bulk(_)), matches!(arrival.body, Body::Held(_)));
         arrival.taker = Some(id);
         let taking =
-            receive.taking.get_or_insert_with(|| Taking::new(place, peer, spec.clone(), None));
-        let fits = is_bulk && taking.transfer.is_some() && taking.spec == spec;
+            receive.taking.get_or_insert_with(|| Taking::new(place, peer, form.clone(), None));
+        let fits = is_bulk && taking.transfer.is_some() && taking.form == form;
         let (was_ahead, transfer) = (taking.ahead.take().is_some(), taking.transfer);
-        (taking.arrival, taking.spec, taking.given) = (place, spec, given);
+        (taking.arrival, taking.form, taking.given) = (place, form, given);
+        match fits && (asked == transfer || asked.is_none()) {
+            true => taking.unused = None,
+            false => taking.landing = None,
+        }
         taking.failure = taking.failure.take().or(failure);
         taking.warm = fits && asked == transfer;
         self.peers.get_mut(&peer).map(|peer| peer.unbound.remove(&id));
@@ -139,6 +164,9 @@ impl<L: Clone> Machine<L> {
             _ if was_ahead => self.abandon_transfer(id),
             _ => {}
         }
+        if from_any && !is_here {
+            self.watch_taker(id);
+        }
         self.advance(id);
     }
 
@@ -147,10 +175,10 @@ impl<L: Clone> Machine<L> {
         &mut self,
         id: Id,
         peer: PeerId,
-        (spec, given): (Arc<Spec>, Option<Value>),
+        (form, given): (Arc<Form>, Option<Value>),
         link: L,
     ) -> Option<Id> {
-        let (mut taking, matched) = (Taking::new(0, peer, spec, given), CancellationToken::new());
+        let (mut taking, matched) = (Taking::new(0, peer, form, given), CancellationToken::new());
         taking.ahead = Some(matched.clone().drop_guard());
         self.receives.get_mut(&id)?.taking = Some(taking);
         self.start_task(id, Source::Link(link), Some(matched))
@@ -180,27 +208,42 @@ impl<L: Clone> Machine<L> {
             }
             return;
         }
-        if let Some(error) = taking.failure.take() {
-            return self.give_back(id, error);
+        if taking.failure.is_some() || taking.preempted {
+            return if taking.written.is_empty() { self.give_back(id) } else { self.erase(id) };
         }
         if taking.confirmed
             && let Some(value) = taking.landed.take()
         {
-            return self.succeed(id, value);
+            let backup = taking.landing.take().inspect(|landing| landing.end(taking.sample));
+            return self.succeed(id, value, backup.map(Backup::Landing));
         }
         let Some(arrival) = self.arrivals.get_mut(&taking.arrival) else { return };
-        let (peer, remote) = (arrival.peer, arrival.remote.unwrap_or(0));
+        let (peer, remote, borrowed) =
+            (arrival.peer, arrival.remote.unwrap_or(0), arrival.is_borrowed());
         let source = match &mut arrival.body {
             Body::Held(value) => {
-                // A reader gets a copy even from its own worker, so that withdrawing fences it.
-                let shares = peer != LOCAL || !matches!(receive.wanted, Wanted::Fetch { .. });
+                let (form, placement) = (&taking.form, &receive.placement);
+                // The sender may change its memory once it has heard of this, even in one worker.
                 let done = match &taking.given {
-                    None if shares && receive.placement.accepts(value) => Some(value.clone()),
-                    Some(out) if copy_at_once(value, out) => Some(out.clone()),
-                    _ => None,
+                    None if !placement.accepts(value) => None,
+                    None if !borrowed => Some((value.clone(), None)),
+                    None if !placement.is_plain() => None,
+                    None if placement.mapped && form.nbytes() > self.settings.eager_bytes => None,
+                    None => pack(value, form)
+                        .and_then(|it| form.with_bytes(&it).ok())
+                        .map(|it| (it, None)),
+                    Some(out) if borrowed && value.is_same_view(out) => Some((out.clone(), None)),
+                    Some(out) => copy_at_once(value, form, out).map(|bytes| {
+                        let backup = if borrowed {
+                            Backup::Bytes(bytes)
+                        } else {
+                            Backup::Copy(value.clone())
+                        };
+                        (out.clone(), Some(backup))
+                    }),
                 };
-                if let Some(value) = done {
-                    return self.succeed(id, value);
+                if let Some((value, backup)) = done {
+                    return self.succeed(id, value, backup);
                 }
                 taking.confirmed = true;
                 Source::Local(value.clone())
@@ -211,6 +254,7 @@ impl<L: Clone> Machine<L> {
                 }
                 return;
             }
+            Body::Lost(_) => return,
             Body::Bulk(_) if taking.transfer.is_some() => return,
             Body::Bulk(_) => match self.link(peer) {
                 Some(link) => Source::Link(link.clone()),
@@ -241,11 +285,31 @@ impl<L: Clone> Machine<L> {
         let receive = self.receives.get_mut(&id)?;
         let taking = receive.taking.as_deref_mut()?;
         let (task, leash) = Task::new(transfer, checked, &receive.head.span);
-        let task = Task { matched, ..task };
+        let arrival = self.arrivals.get(&taking.arrival).filter(|_| matched.is_none());
+        let session = self.peers.get(&peer).and_then(|peer| peer.session.as_ref());
+        let sender = arrival.map(|it| it.incarnation).or(session.map(|it| it.incarnation));
+        let borrowed = arrival.is_some_and(|arrival| arrival.is_borrowed());
+        taking.unused = matched.as_ref().map(|_| transfer);
+        let task =
+            Task { matched, sender: sender.unwrap_or(0), slot: receive.head.slot.clone(), ..task };
         (taking.task, taking.transfer) = (Some((transfer, Some(leash))), bulk.then_some(transfer));
+        let can_map = match &source {
+            Source::Link(_) => true,
+            Source::Local(value) => borrowed && value.tensors().all(|it| it.device().is_host()),
+        };
+        let mapped = receive.placement.mapped && can_map;
+        taking.lease = mapped.then_some(transfer);
         let destination = match &taking.given {
-            Some(out) => Destination::Given(out.clone()),
-            None => Destination::New(taking.spec.clone(), receive.placement.clone()),
+            Some(out) => {
+                let new = || Landing::new(out.clone(), taking.form.clone());
+                Destination::Given(taking.landing.get_or_insert_with(new).clone())
+            }
+            None => {
+                let like_source =
+                    borrowed && receive.wanted.is_keyed() && receive.placement.device.is_none();
+                let placement = Placement { mapped, like_source, ..receive.placement.clone() };
+                Destination::New(taking.form.clone(), placement)
+            }
         };
         receive.head.slot.iter().for_each(|slot| slot.mark_slow());
         self.transfers.insert(transfer, id);
@@ -253,12 +317,25 @@ impl<L: Clone> Machine<L> {
         bulk.then_some(transfer)
     }
 
+    fn erase(&mut self, id: Id) {
+        let task = self.new_id();
+        let Some(taking) = self.taking(id) else { return };
+        taking.task = Some((task, None));
+        let written = std::mem::take(&mut taking.written);
+        self.transfers.insert(task, id);
+        self.effects.push(Effect::Erase(task, written));
+    }
+
     /// A receiving task has ended, and nothing writes to its destination any more.
-    pub(crate) fn received(&mut self, task: Id, result: Result<Value>, work: Work) {
+    pub(crate) fn received(&mut self, task: Id, result: Result<Value>, mut work: Work) {
         let id = self.transfers.get(&task).copied().unwrap_or(0);
         let Some(taking) = self.taking(id) else { return };
         let running = taking.task.take().is_some_and(|(_, leash)| leash.is_some());
         taking.transport.clone_from(&work.transport);
+        taking.sample = work.sample;
+        if taking.unused != Some(task) {
+            taking.written.append(&mut work.written);
+        }
         let (peer, bulk) = (taking.peer, taking.transfer == Some(task));
         match result {
             Ok(value) if running => taking.landed = Some(value),
@@ -269,14 +346,15 @@ impl<L: Clone> Machine<L> {
             Err(_) if taking.is_ahead() => self.abandon_transfer(id),
             Err(error) if error.code() == Code::DataLoss => {
                 let place = taking.arrival;
-                self.drop_arrival(place, error);
+                self.lose_arrival(place, error);
             }
-            Err(error) => taking.failure = Some(error),
+            Err(error) => self.fail_receive(id, error),
         }
         if !bulk {
             self.transfers.remove(&task);
         }
         self.count(peer, work.transport.as_ref(), |it| work.add_to(it));
+        work.written.into_iter().for_each(|(value, _)| self.release(Litter::Value(value)));
         self.advance(id);
     }
 
@@ -354,14 +432,23 @@ impl<L: Clone> Machine<L> {
         self.advance(id);
     }
 
-    fn succeed(&mut self, id: Id, value: Value) {
+    /// Has a receive from any peer let go of its value, and wait for another.
+    pub(super) fn preempt(&mut self, id: Id) {
+        let Some(taking) = self.taking(id).filter(|it| !it.preempted) else { return };
+        let peer = taking.peer;
+        taking.preempted = true;
+        self.session(peer).into_iter().for_each(|session| session.pings.note_preempted());
+        self.abandon_transfer(id);
+        self.advance(id);
+    }
+
+    fn succeed(&mut self, id: Id, value: Value, backup: Option<Backup>) {
         let Some(receive) = self.receives.get_mut(&id) else { return };
         let Some(taking) = receive.taking.take() else { return };
-        let leased = taking.transfer.filter(|_| receive.placement.mapped);
         let Some(arrival) = self.remove_arrival(taking.arrival) else { return };
         let (peer, step) = (arrival.peer, arrival.step);
         taking.transfer.map(|transfer| self.transfers.remove(&transfer));
-        match (arrival.remote, leased, taking.transfer) {
+        match (arrival.remote, taking.lease, taking.transfer) {
             (Some(remote), Some(lease), _) => {
                 self.session(peer).map(|session| session.leases.insert(lease, remote));
             }
@@ -371,12 +458,15 @@ impl<L: Clone> Machine<L> {
         }
         if let Some(session) = self.session(peer).filter(|_| taking.transfer.is_some()) {
             session.failover.acquit();
+            session.pings = Default::default();
         }
         if taking.warm {
             self.count(peer, taking.transport.as_ref(), |it| it.received_warm += 1);
         }
         let origin = (peer, arrival.incarnation, step, taking.arrival);
-        self.complete_receive(id, value, (taking.spec.nbytes(), taking.transport.as_ref()), origin);
+        let counted = (taking.form.nbytes(), taking.transport.as_ref());
+        self.complete_receive(id, (value, backup), counted, origin);
+        self.release(Litter::Taking(taking));
         if let Body::Held(value) = arrival.body {
             self.release(Litter::Value(value));
         }
@@ -390,27 +480,57 @@ impl<L: Clone> Machine<L> {
         }
     }
 
-    /// Fails a fenced receive. Its value goes back to the head of its key, if it still has one.
-    fn give_back(&mut self, id: Id, error: Error) {
+    /// Fails a fenced receive, or if it was only preempted, has it wait again. Its value goes back to
+    /// the head of its key, if it still has one.
+    fn give_back(&mut self, id: Id) {
         self.abandon_transfer(id);
-        let Some(mut receive) = self.receives.remove(&id) else { return };
-        let Some(Taking { arrival: place, peer, .. }) = receive.taking.take().map(|it| *it) else {
-            return;
-        };
-        receive.head.peer = peer;
-        self.finish(&mut receive.head, Err(error.clone()));
-        self.release(Litter::Receive(receive));
+        let turn = self.new_id();
+        let Some(receive) = self.receives.get_mut(&id) else { return };
+        let Some(mut taking) = receive.taking.take() else { return };
+        let (place, peer, failure) = (taking.arrival, taking.peer, taking.failure.take());
+        let (step, key, from_any) =
+            (receive.head.step, receive.head.key.clone(), receive.head.peer == ANY);
+        self.release(Litter::Taking(taking));
         let Some(arrival) = self.arrivals.get_mut(&place) else { return };
         arrival.taker = None;
-        let (step, edge) = (arrival.step, arrival.edge.clone());
-        let told = arrival.damaged && error.code() == Code::DataLoss;
-        match (arrival.doom.take(), &edge) {
-            (None, Some(edge)) if !told => {
-                self.channels.entry(step, edge).arrived.insert((peer, place))
-            }
-            (doom, _) => self.drop_arrival(place, doom.unwrap_or(error)),
+        if from_any && !arrival.is_gap() {
+            arrival.turn = turn;
         }
-        edge.iter().for_each(|edge| self.unblock(step, edge, peer));
+        let (keyed, doom, is_gap) = (arrival.edge.is_some(), arrival.doom.take(), arrival.is_gap());
+        let loss = match (&arrival.body, &failure) {
+            (_, None) => None,
+            (Body::Lost(error), _) => Some(error.clone()),
+            (_, Some(error)) => {
+                Some(error.clone()).filter(|it| arrival.damaged && it.code() == Code::DataLoss)
+            }
+        };
+        let loss = loss.filter(|_| keyed && doom.is_none());
+        let incarnation = arrival.incarnation;
+        match failure.clone().and_then(|error| Some((self.receives.remove(&id)?, error))) {
+            Some((mut receive, error)) => {
+                receive.head.peer = peer;
+                match &loss {
+                    Some(loss) => {
+                        self.finish_lost(&mut receive, (peer, incarnation, place), loss.clone())
+                    }
+                    None => self.finish(&mut receive.head, Err(error)),
+                }
+                self.release(Litter::Receive(receive));
+            }
+            None => self.channels.entry(step, key.edge()).waiting.insert((ANY, id)),
+        }
+        match doom.or(loss).or(failure.clone().filter(|_| !keyed)) {
+            Some(error) => self.drop_arrival(place, error),
+            None => self.channels.entry(step, key.edge()).enqueue(peer, place, is_gap),
+        }
+        if keyed {
+            self.unblock(step, key.edge(), peer);
+        }
+        if failure.is_none() {
+            self.pump_all(step, key.edge(), |it| {
+                it.receives.get(&id).is_none_or(|it| it.taking.is_some())
+            });
+        }
     }
 
     fn unblock(&mut self, step: u64, edge: &str, peer: PeerId) {
@@ -422,13 +542,26 @@ impl<L: Clone> Machine<L> {
     }
 }
 
-/// Copies a small host value to `out`, and says whether it could.
-fn copy_at_once(value: &Value, out: &Value) -> bool {
-    let claims = Claimed::source(value.clone()).ok().zip(Claimed::destination(out.clone()).ok());
-    let Some((src, dst)) = claims else { return false };
-    let small = src.nbytes() <= INLINE_COPY && src.on_host() && dst.on_host();
-    if small {
-        dst.copy_from(&src);
+/// The bytes of a small host value.
+fn pack(value: &Value, form: &Form) -> Option<Vec<u8>> {
+    let small = (form.nbytes() <= INLINE_COPY).then(|| form.ties.distinct(value))?;
+    let (source, mut bytes) = (Claimed::source(small).ok()?, Vec::new());
+    if source.nbytes() > 0 {
+        source.on_host().then(|| source.append_to(&mut bytes))?;
     }
-    small || src.nbytes() == 0
+    Some(bytes)
+}
+
+/// Copies a small host value to `out` and returns its bytes, unless there is more to it than that.
+fn copy_at_once(value: &Value, form: &Form, out: &Value) -> Option<Vec<u8>> {
+    if form.nbytes() == 0 {
+        return Some(Vec::new());
+    }
+    let destination = Claimed::destination(out.clone()).ok().filter(Claimed::on_host)?;
+    let is_plain = form.nbytes() <= INLINE_COPY
+        && form.ties.is_empty()
+        && Ties::of(out).is_empty()
+        && !value.overlaps(out)
+        && Landing::is_clear(out);
+    is_plain.then(|| pack(value, form))?.inspect(|bytes| destination.fill(bytes))
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{Buffer, Tensor};
-use crate::{Code, Element, Error, Result};
+use crate::{Code, Element, Error, Result, value::Landing};
 
 /// A way of using a buffer. The value is its unit in the count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +90,8 @@ impl Drop for InUse<'_> {
 /// A tensor's elements, borrowed by [`Tensor::read`].
 pub struct ReadGuard<'a, T> {
     elements: *const [T],
+    /// What `elements` points to, if the tensor's own memory could change.
+    _copy: Vec<T>,
     _in_use: InUse<'a>,
 }
 
@@ -99,8 +101,8 @@ pub struct WriteGuard<'a, T> {
     _in_use: InUse<'a>,
 }
 
-// SAFETY: a guard is a slice reference and an atomic count.
-unsafe impl<T: Sync> Send for ReadGuard<'_, T> {}
+// SAFETY: a guard is a slice reference, perhaps a vector, and an atomic count.
+unsafe impl<T: Send + Sync> Send for ReadGuard<'_, T> {}
 // SAFETY: as above.
 unsafe impl<T: Send> Send for WriteGuard<'_, T> {}
 
@@ -108,7 +110,8 @@ impl<T> Deref for ReadGuard<'_, T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: `Tensor::elements` checked the slice, and `Use::Slice` excludes every writer.
+        // SAFETY: `Tensor::elements` checked the slice, and `Use::Slice` excludes every writer; or
+        // it is the guard's own copy.
         unsafe { &*self.elements }
     }
 }
@@ -132,12 +135,19 @@ impl<T> DerefMut for WriteGuard<'_, T> {
 impl Tensor {
     /// Borrows the elements in place. `u8` gives the bytes of any dtype.
     ///
+    /// A [mapped](crate::Receive::mapped) tensor can change at any time, so for that this is a copy.
+    ///
     /// # Errors
     /// `InvalidArgument` unless the tensor is contiguous, aligned, on the host and of dtype `T`.
     /// `FailedPrecondition` while a receive or a mutable borrow uses any part of its buffer.
     pub fn read<T: Element>(&self) -> Result<ReadGuard<'_, T>> {
-        let elements = self.elements()?.cast_const();
-        Ok(ReadGuard { elements, _in_use: InUse::begin(self.buffer(), Use::Slice)? })
+        let (in_place, _in_use) = (self.elements()?, InUse::begin(self.buffer(), Use::Slice)?);
+        if !self.buffer().is_volatile() {
+            return Ok(ReadGuard { elements: in_place, _copy: Vec::new(), _in_use });
+        }
+        let _copy = self.to_vec()?;
+        let elements = std::ptr::slice_from_raw_parts(_copy.as_ptr(), _copy.len());
+        Ok(ReadGuard { elements, _copy, _in_use })
     }
 
     /// Borrows the elements in place, mutably. Every view of the buffer sees the changes.
@@ -146,6 +156,7 @@ impl Tensor {
     /// As [`read`](Self::read), but any other use of the buffer excludes it.
     pub fn write<T: Element>(&self) -> Result<WriteGuard<'_, T>> {
         let elements = self.elements()?;
+        Landing::save_all_in(|| self.into());
         Ok(WriteGuard { elements, _in_use: InUse::begin(self.buffer(), Use::SliceMut)? })
     }
 

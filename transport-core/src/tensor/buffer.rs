@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
 
 use super::borrow::Borrows;
-use crate::{Code, DeviceId, Error, Result};
+use crate::{Code, DeviceId, Error, Result, value::Counts};
 
 /// From this size on, memory comes straight from the kernel: zeroed lazily, returned when freed.
 const MAP_FROM: usize = 1 << 20;
@@ -35,7 +35,9 @@ struct Allocation {
     writable: bool,
     registered: AtomicBool,
     nic_compatible: AtomicBool,
+    volatile: bool,
     borrows: Borrows,
+    counts: Counts,
     // Declared before `owner`, so that registrations end before the memory is freed.
     attachments: Mutex<Vec<(u64, Arc<dyn Any + Send + Sync>)>>,
     owner: Box<dyn Any + Send + Sync>,
@@ -45,6 +47,9 @@ struct Allocation {
 unsafe impl Send for Allocation {}
 // SAFETY: references into the memory are only made under `borrows`; all else is raw access.
 unsafe impl Sync for Allocation {}
+
+/// Hides an owner from [`Buffer::owner`], because a reference to it would be one to the memory.
+struct Private<T>(T);
 
 struct SharedFile {
     file: File,
@@ -63,13 +68,44 @@ impl Buffer {
     /// # Safety
     /// While `owner` lives, `len` initialised bytes at `address` on `device` must stay valid for
     /// reads, and for writes if `writable`. Other code must not write to them while a
-    /// [guard](crate::Tensor::read) is alive, nor touch them while a mutable one is.
+    /// [guard](crate::Tensor::read) is alive, nor touch them while a mutable one is. Whoever has the
+    /// buffer can get its [`owner`](Self::owner), so if a reference to that reaches the bytes, as one
+    /// to a `Vec` does, wrap it in a type of your own.
     pub unsafe fn from_raw(
         address: *mut u8,
         len: usize,
         device: DeviceId,
         writable: bool,
         owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self::new((address, len, device), (writable, false), Box::new(owner))
+    }
+
+    /// Wraps host memory that may change at any time, as when another process can write it. It is
+    /// read-only, no reference into it is ever made, and [`owner`](Self::owner) does not show `owner`.
+    ///
+    /// # Safety
+    /// While `owner` lives, `len` initialised bytes at `address` must stay valid for reads.
+    pub unsafe fn from_volatile(
+        address: *const u8,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self::new((address.cast_mut(), len, DeviceId::CPU), (false, true), Box::new(Private(owner)))
+    }
+
+    /// A [volatile](Self::from_volatile) view of this host memory, which keeps `lease` alive.
+    pub(crate) fn leased(&self, lease: impl Any + Send + Sync) -> Self {
+        assert!(self.on_host());
+        // SAFETY: the view holds this buffer.
+        unsafe { Self::from_volatile(self.address(), self.len(), (self.clone(), lease)) }
+    }
+
+    #[inline]
+    fn new(
+        (address, len, device): (*mut u8, usize, DeviceId),
+        (writable, volatile): (bool, bool),
+        owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
         Self(Arc::new(Allocation {
             // Empty tensors of other frameworks have a null address, which no slice may have.
@@ -80,9 +116,11 @@ impl Buffer {
             writable,
             registered: AtomicBool::new(false),
             nic_compatible: AtomicBool::new(false),
+            volatile,
             borrows: Borrows::default(),
+            counts: Counts::default(),
             attachments: Mutex::default(),
-            owner: Box::new(owner),
+            owner,
         }))
     }
 
@@ -90,7 +128,7 @@ impl Buffer {
     pub fn from_vec<T: bytemuck::Pod + Send + Sync>(mut elements: Vec<T>) -> Self {
         let (address, len) = (elements.as_mut_ptr().cast(), size_of_val(elements.as_slice()));
         // SAFETY: moving a vector does not move its elements, and any bytes are valid for `Pod`.
-        unsafe { Self::from_raw(address, len, DeviceId::CPU, true, elements) }
+        unsafe { Self::from_raw(address, len, DeviceId::CPU, true, Private(elements)) }
     }
 
     /// Zeroed host memory, aligned to 64 bytes.
@@ -105,12 +143,14 @@ impl Buffer {
             let start = bytes.as_mut_ptr();
             let address = start.wrapping_add(start.addr().wrapping_neg() % ALIGNMENT);
             // SAFETY: the padding keeps `len` bytes from `address` inside the vector.
-            return Ok(unsafe { Self::from_raw(address, len, DeviceId::CPU, true, bytes) });
+            return Ok(unsafe {
+                Self::from_raw(address, len, DeviceId::CPU, true, Private(bytes))
+            });
         }
         let mut map = MmapMut::map_anon(len).map_err(|cause| exhausted(len, cause))?;
         prefer_huge_pages(&map);
         // SAFETY: the mapping is private, `len` bytes long, and stays where it is.
-        Ok(unsafe { Self::from_raw(map.as_mut_ptr(), len, DeviceId::CPU, true, map) })
+        Ok(unsafe { Self::from_raw(map.as_mut_ptr(), len, DeviceId::CPU, true, Private(map)) })
     }
 
     /// Zeroed host memory that a peer on this host can map, read-only. It holds one file
@@ -230,6 +270,15 @@ impl Buffer {
         let created = Arc::new(create()?);
         attachments.push((slot, created.clone()));
         Ok(created)
+    }
+
+    pub(super) fn is_volatile(&self) -> bool {
+        self.0.volatile
+    }
+
+    #[inline]
+    pub(crate) fn counts(&self) -> &Counts {
+        &self.0.counts
     }
 
     pub(super) fn borrows(&self) -> &Borrows {

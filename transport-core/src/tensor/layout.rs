@@ -9,7 +9,7 @@ use crate::{Error, Result};
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
 /// One dimension of a view.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Axis {
     pub(crate) len: usize,
     /// In elements in a [`Layout`], and in bytes in a [`Plan`].
@@ -117,6 +117,12 @@ impl Plan {
 
     pub(crate) fn is_contiguous(&self) -> bool {
         self.outer.is_empty()
+    }
+
+    /// Whether both have the same runs, when each buffer is at its address.
+    pub(crate) fn is_same(&self, address: usize, other: &Self, other_address: usize) -> bool {
+        address.wrapping_add_signed(self.start) == other_address.wrapping_add_signed(other.start)
+            && (self.run, &self.outer) == (other.run, &other.outer)
     }
 
     /// The length of each run, before neighbours are merged.

@@ -26,15 +26,17 @@ pub use self::{
     dtype::{DType, Element},
     index::Index,
 };
-use crate::{Completion, DeviceId, Error, Result, Stream};
+use crate::{
+    Completion, DeviceId, Error, Result, Stream,
+    value::{Landing, Purpose, Reservation},
+};
 
 /// A dtype, a shape and a view of a [`Buffer`]: dense, strided, or pages chosen by index.
 ///
 /// Clones and views share the memory. Leave a tensor unchanged until its delivery has resolved,
 /// and unread until its receive has: [`read`](Self::read) and [`write`](Self::write) enforce that
-/// for the whole buffer. [`to_vec`](Self::to_vec) and [`copy_from`](Self::copy_from) work beside
-/// transfers on other parts of a pool, and like transfers they leave it to the caller
-/// to keep those parts apart, as with memory that is shared with another process.
+/// for the whole buffer. [`to_vec`](Self::to_vec) and [`copy_from`](Self::copy_from) enforce it for
+/// just their own bytes, so they work beside transfers on other parts of a pool.
 ///
 /// ```
 /// use transport_core::Tensor;
@@ -265,10 +267,11 @@ impl Tensor {
     ///
     /// # Errors
     /// `InvalidArgument` unless the tensor is on the host and of dtype `T`, and
-    /// `FailedPrecondition` while it is mutably borrowed.
+    /// `FailedPrecondition` while it is mutably borrowed, or a receive or a copy may write its bytes.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.check_host_access::<T>()?;
         let _in_use = InUse::begin(self.buffer(), Use::RawRead)?;
+        let _reserved = Reservation::for_copy(self, Purpose::CopyOut)?;
         let mut elements = vec![T::zeroed(); self.nbytes() / size_of::<T>()];
         // SAFETY: the tensor is on the host and in use for reading.
         unsafe { self.gather(0, bytemuck::cast_slice_mut(&mut elements)) };
@@ -279,13 +282,15 @@ impl Tensor {
     ///
     /// # Errors
     /// `InvalidArgument` unless the tensor is writable, on the host, of dtype `T` and of this
-    /// size, and `FailedPrecondition` while it is borrowed.
+    /// size, and `FailedPrecondition` while it is borrowed, or a transfer or a copy uses its bytes.
     pub fn copy_from<T: Element>(&self, elements: &[T]) -> Result<()> {
         self.check_host_access::<T>()?;
         if size_of_val(elements) != self.nbytes() {
             return Err(Error::invalid(format!("{} elements for {self:?}", elements.len())));
         }
         let _in_use = InUse::begin(self.buffer(), Use::RawWrite)?;
+        let _reserved = Reservation::for_copy(self, Purpose::CopyIn)?;
+        Landing::save_all_in(|| self.into());
         // SAFETY: the tensor is on the host and in use for writing.
         unsafe { self.scatter(0, bytemuck::cast_slice(elements)) };
         Ok(())
@@ -353,6 +358,27 @@ impl Tensor {
     /// The lowest and highest byte of the buffer that the view touches.
     pub(crate) fn extent(&self) -> Range<usize> {
         self.0.plan.extent.clone()
+    }
+
+    /// Whether both are the same elements of the same memory, through whichever buffers.
+    pub(crate) fn is_same_view(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|it| it.buffer().address().addr());
+        (self.dtype(), self.shape(), self.device())
+            == (other.dtype(), other.shape(), other.device())
+            && self.0.plan.is_same(ours, &other.0.plan, theirs)
+    }
+
+    #[inline]
+    pub(crate) fn is_small_and_whole(&self) -> bool {
+        self.nbytes() <= Buffer::SMALL
+            && self.nbytes() == self.buffer().len()
+            && self.is_contiguous()
+    }
+
+    /// The same view of another buffer, which is as long as its own.
+    pub(crate) fn with_buffer(&self, buffer: Buffer) -> Self {
+        assert_eq!(buffer.len(), self.buffer().len());
+        Self(Arc::new(View { buffer, ..View::clone(&self.0) }))
     }
 
     /// Whether the strides alone show that no byte is covered twice.

@@ -64,6 +64,11 @@ pub trait MemoryManager: Send + Sync + 'static {
         std::future::pending().await
     }
 
+    /// A transfer that may have [lent](Pushed::Lent) its source has failed, and the caller is about
+    /// to get that memory back. Ends once nothing that is lent can still be sent: wait for it to
+    /// leave, and if it does not within a moment, break the link.
+    async fn recall(&self) {}
+
     /// Prepares memory that will be used again and again. Keep the result as an
     /// [attachment](Buffer::attachment). Other methods must cope with memory that never came here.
     fn register(&self, buffer: &Buffer) -> Result<()> {

@@ -34,6 +34,7 @@ pub use self::{
     stream::StreamLink,
 };
 pub(crate) use self::{memory::cannot_map, scheduler::request_slice};
+pub use crate::net::Counterpart;
 use crate::{Code, Device, DeviceType, Error, Result};
 
 /// A way of reaching other workers.

@@ -1,11 +1,7 @@
 //! Values that the engine is reading or writing.
 
-use std::ops::Range;
-
-use crate::{Error, Result, Tensor, Value, tensor::Use};
-
-/// Runs that the exact test for overlap will sort. Larger destinations must pass the quick one.
-const MAX_RUNS_TO_COMPARE: usize = 1 << 24;
+use super::{Holder, Purpose, Reservation};
+use crate::{Error, Result, Value, tensor::Use};
 
 /// A value whose buffers are marked as in use, so that no Rust reference conflicts with a transfer.
 pub(crate) struct Claimed {
@@ -106,13 +102,22 @@ impl Claimed {
         }
     }
 
-    /// Refuses a destination that covers a byte twice: it could not hold what is sent.
-    #[inline]
-    pub(crate) fn check_disjoint(&self) -> Result<()> {
-        match &self.value {
-            Value::Tensor(tensor) if tensor.is_plainly_disjoint() => Ok(()),
-            value => check_all_disjoint(value),
+    /// A checksum of a few hundred places in its host memory, among them both ends of each tensor.
+    /// It shows most changes, for a cost that does not grow with the size.
+    pub(crate) fn sample(&self) -> u32 {
+        const PLACES: usize = 256;
+        let (mut sum, mut bytes) = (crc32fast::Hasher::new(), [0; 64]);
+        let step = (self.nbytes / PLACES).max(bytes.len());
+        for tensor in self.value.tensors().filter(|tensor| tensor.buffer().on_host()) {
+            let bytes = &mut bytes[..tensor.nbytes().min(64)];
+            let last = tensor.nbytes() - bytes.len();
+            for offset in (0..last).step_by(step).chain([last]) {
+                // SAFETY: the tensor is on the host, and claimed.
+                unsafe { tensor.gather(offset, bytes) };
+                sum.update(bytes);
+            }
         }
+        sum.finalize()
     }
 }
 
@@ -122,39 +127,28 @@ impl Drop for Claimed {
     }
 }
 
-fn check_all_disjoint(value: &Value) -> Result<()> {
-    let absolute = |tensor: &Tensor, range: Range<usize>| {
-        let base = tensor.buffer().address().addr();
-        (base + range.start, base + range.end)
-    };
-    let mut tensors: Vec<_> = value.tensors().filter(|tensor| tensor.nbytes() > 0).collect();
-    let place = |t: &'_ Tensor| (t.device().ordinal(), absolute(t, t.extent()));
-    tensors.sort_by(|a, b| {
-        let types = [a, b].map(|tensor| tensor.device().device_type().as_str());
-        types[0].cmp(types[1]).then(place(a).cmp(&place(b)))
-    });
-    // Only tensors whose extents meet need their runs compared.
-    let mut reach = 0;
-    let groups = tensors.chunk_by(|a, b| {
-        reach = reach.max(absolute(a, a.extent()).1);
-        let meets = a.device() == b.device() && absolute(b, b.extent()).0 < reach;
-        reach = if meets { reach } else { 0 };
-        meets
-    });
-    for group in groups.filter(|group| group.len() > 1 || !group[0].is_plainly_disjoint()) {
-        let mut runs: Vec<_> = group
-            .iter()
-            .flat_map(|tensor| tensor.runs(0..tensor.nbytes()).map(|run| absolute(tensor, run)))
-            .take(MAX_RUNS_TO_COMPARE + 1)
-            .collect();
-        runs.sort_unstable();
-        if runs.windows(2).any(|pair| pair[1].0 < pair[0].1) {
-            return Err(Error::invalid("`out` overlaps itself: a page, row or member repeats"));
-        }
-        if runs.len() > MAX_RUNS_TO_COMPARE {
-            let error = Error::invalid("`out` interleaves too finely to be checked for overlap");
-            return Err(error.with_remedy("receive its members one at a time"));
-        }
+/// The `out` of a receive.
+pub(crate) struct Out {
+    pub(crate) claimed: Claimed,
+    _reservation: Reservation,
+}
+
+impl Out {
+    /// # Errors
+    /// If it overlaps itself, other than by repeating a whole tensor, or a copy is using it.
+    #[inline]
+    pub(crate) fn new(claimed: Claimed) -> Result<Self> {
+        let value = claimed.value();
+        match super::Ties::of(value) {
+            ties if ties.is_empty() => value.check_disjoint(),
+            ties => ties.distinct(value).check_disjoint(),
+        }?;
+        let _reservation = Reservation::new(value, Purpose::Destination, Holder::Caller)?;
+        Ok(Self { claimed, _reservation })
     }
-    Ok(())
+
+    #[inline]
+    pub(crate) fn value(&self) -> &Value {
+        self.claimed.value()
+    }
 }

@@ -5,7 +5,7 @@
 use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
-use super::{TensorSpec, bundle::add_name};
+use super::{Form, TensorSpec, Ties, bundle::add_name};
 use crate::{
     Bundle, DType, Error, Index, Result, Select, Settings, Spec, Value,
     tensor::{Shape, table_len},
@@ -95,6 +95,26 @@ pub(crate) fn put_spec(bytes: &mut Vec<u8>, value: &Value) {
     }
 }
 
+/// A spec, and after that of a bundle, its ties.
+#[inline]
+pub(crate) fn put_form(bytes: &mut Vec<u8>, value: &Value, ties: &Ties) {
+    put_spec(bytes, value);
+    if let Value::Bundle(_) = value {
+        put(bytes, &ties.0);
+    }
+}
+
+#[inline]
+pub(crate) fn take_form(bytes: &mut &[u8], settings: &Settings) -> Result<Form> {
+    let (spec, mut ties) = (take_spec(bytes, settings)?, Ties::default());
+    if let Spec::Bundle(_) = spec {
+        let count = take(bytes)?;
+        settings.check_members(count)?;
+        ties.0 = (0..count).map(|_| take(bytes)).collect::<Result<_>>()?;
+    }
+    Form::new(spec, ties)
+}
+
 #[derive(Serialize, Deserialize)]
 enum SelectNode {
     All,
@@ -123,12 +143,13 @@ struct Limits<'a> {
     settings: &'a Settings,
     members: usize,
     entries: usize,
+    metadata_bytes: usize,
     pages: usize,
 }
 
 impl<'a> Limits<'a> {
     fn new(settings: &'a Settings) -> Self {
-        Self { settings, members: 0, entries: 0, pages: 0 }
+        Self { settings, members: 0, entries: 0, metadata_bytes: 0, pages: 0 }
     }
 
     fn enter_bundle(&mut self, members: usize, depth: usize) -> Result<()> {
@@ -141,6 +162,13 @@ impl<'a> Limits<'a> {
             self.pages += pages.len();
         }
         self.settings.check_pages(self.pages)
+    }
+
+    /// Metadata is allocated as it is read, whoever may be waiting for it, and whatever its `out`.
+    fn count_entry<'b>(&mut self, entry: (&'b str, &'b str)) -> Result<(&'b str, &'b str)> {
+        self.metadata_bytes += super::footprint::of_entry(entry);
+        let checked = self.settings.check_allocation(self.metadata_bytes);
+        checked.map(|()| entry).map_err(|error| error.context("metadata"))
     }
 
     fn take_name<'b>(&self, bytes: &mut &'b [u8]) -> Result<&'b str> {
@@ -174,7 +202,7 @@ impl<'a> Limits<'a> {
                     .check_members(self.entries)
                     .map_err(|error| error.context("metadata"))?;
                 let metadata = (0..metadata)
-                    .map(|_| take::<(&str, &str)>(bytes))
+                    .map(|_| take::<(&str, &str)>(bytes).and_then(|it| self.count_entry(it)))
                     .collect::<Result<Vec<_>>>()?;
                 let bundle = self.take_members(bytes, members, named, depth)?;
                 Ok(Spec::Bundle(bundle.with_metadata(metadata)))

@@ -3,14 +3,27 @@
 mod bundle;
 mod claim;
 pub(crate) mod codec;
+mod footprint;
+mod in_use;
+mod landing;
+mod outgoing;
+mod overlap;
 mod select;
 mod spec;
+mod ties;
 
-pub(crate) use self::claim::Claimed;
 pub use self::{
     bundle::Bundle,
     select::Select,
     spec::{Spec, TensorSpec},
+};
+pub(crate) use self::{
+    claim::{Claimed, Out},
+    footprint::{DESCRIBED, HELD},
+    in_use::{Counts, Holder, Purpose, Reservation},
+    landing::{Landing, Obstacle, overlaps_source},
+    outgoing::Outgoing,
+    ties::{Form, Ties},
 };
 use crate::{Error, Result, Settings, Tensor};
 
@@ -114,7 +127,7 @@ impl Value {
             Self::Tensor(tensor) if tensor.is_contiguous() => {
                 settings.check_rank(tensor.shape().len())
             }
-            _ => self.check_level(settings, 0, &mut (0, 0)),
+            _ => self.check_level(settings, 0, &mut (0, 0, 0)),
         }
     }
 
@@ -122,7 +135,7 @@ impl Value {
         &self,
         settings: &Settings,
         depth: usize,
-        totals @ &mut (members, pages): &mut (usize, usize),
+        totals @ &mut (members, pages, entries): &mut (usize, usize, usize),
     ) -> Result<()> {
         match self {
             Self::Tensor(tensor) => {
@@ -132,6 +145,8 @@ impl Value {
             Self::Bundle(bundle) => {
                 totals.0 = members + bundle.members().len();
                 settings.check_depth(depth + 1).and(settings.check_members(totals.0))?;
+                totals.2 = entries + bundle.metadata().len();
+                settings.check_members(totals.2).map_err(|error| error.context("metadata"))?;
                 bundle.names().try_for_each(|name| settings.check_name(name))?;
                 bundle.members().iter().try_for_each(|m| m.check_level(settings, depth + 1, totals))
             }

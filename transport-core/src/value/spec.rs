@@ -39,7 +39,7 @@ impl TensorSpec {
         &self.shape
     }
 
-    /// The bytes that a transfer of it moves.
+    /// The bytes of its elements.
     pub fn nbytes(&self) -> usize {
         self.nbytes
     }
@@ -64,7 +64,7 @@ impl Spec {
         }
     }
 
-    pub(crate) fn for_each_tensor(&self, visit: &mut impl FnMut(&TensorSpec)) {
+    pub(super) fn for_each_tensor<'a>(&'a self, visit: &mut impl FnMut(&'a TensorSpec)) {
         match self {
             Self::Tensor(tensor) => visit(tensor),
             Self::Bundle(bundle) => {
@@ -75,7 +75,7 @@ impl Spec {
     }
 
     /// A dense value of this form, with one buffer from `allocate` for each tensor.
-    pub(crate) fn build(
+    pub(super) fn build(
         &self,
         allocate: &mut impl FnMut(&TensorSpec) -> Result<Buffer>,
     ) -> Result<Value> {
@@ -89,11 +89,6 @@ impl Spec {
             Self::Bundle(bundle) => bundle.try_map(|_, member| member.build(allocate))?.into(),
             Self::Dead => Value::Dead,
         })
-    }
-
-    /// A zeroed host value of this form.
-    pub(crate) fn zeros(&self) -> Result<Value> {
-        self.build(&mut |spec| Buffer::zeroed(spec.nbytes))
     }
 
     /// The value that receiving this into `out` returns: `out`'s tensors in the sender's order,

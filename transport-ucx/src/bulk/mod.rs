@@ -213,7 +213,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_descriptor_keeps_its_bytes_of_protocol_1() {
+    fn a_descriptor_keeps_its_bytes_on_the_wire() {
         let region = Region::source(Tensor::zeros(DType::U8, &[1024]).unwrap()).unwrap();
         let descriptor = Descriptor { ticket: [7; 8], cuts: Cuts::of(&region, 1) };
         assert_eq!(

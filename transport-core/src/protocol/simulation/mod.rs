@@ -12,7 +12,10 @@ use std::{
 
 use self::world::{WORKERS, World, name};
 use super::{ANY, Greeting, Id, Machine, Outcome, ReceiveRequest, Slot, Started, Wanted};
-use crate::{Code, DType, Error, Fate, Key, PendingKind, Tensor, value::Claimed};
+use crate::{
+    Code, DType, Error, Fate, Key, PendingKind, Tensor, WorkerName,
+    value::{Claimed, Out, Outgoing},
+};
 
 const SEEDS: u64 = 15_000;
 
@@ -37,6 +40,14 @@ struct History {
     values: Vec<Option<(u64, u64, Key)>>,
     delivered: HashMap<u64, Result<(), Option<Fate>>>,
     received: Vec<u64>,
+    /// The tags of values that were on offer when their sender died, by the receiver's incarnation and
+    /// their place there, until a receive has failed for them. And how many have.
+    lost: HashMap<(u64, Id), u64>,
+    gaps: usize,
+}
+
+fn outgoing(tensor: Tensor) -> Outgoing {
+    Claimed::source(tensor.into()).and_then(Outgoing::new).unwrap()
 }
 
 impl History {
@@ -50,9 +61,7 @@ impl History {
             (step, words) = if world.pick(5) > 0 { (0, 8) } else { (step, words) };
         }
         let (incarnation, tag) = (world.machines[worker].incarnation, self.values.len() as u64);
-        let value = || {
-            Claimed::source(Tensor::from_vec(&[words], vec![tag; words]).unwrap().into()).unwrap()
-        };
+        let value = || outgoing(Tensor::from_vec(&[words], vec![tag; words]).unwrap());
         let out =
             (kind > 4 && world.pick(2) == 0).then(|| Tensor::zeros(DType::U64, &[words]).unwrap());
         let started = match kind {
@@ -77,7 +86,9 @@ impl History {
                     6 => Wanted::Any,
                     _ => Wanted::Key,
                 };
-                let out = out.as_ref().map(|out| Claimed::destination(out.into()).unwrap());
+                let out = out
+                    .as_ref()
+                    .map(|out| Claimed::destination(out.into()).and_then(Out::new).unwrap());
                 let request =
                     ReceiveRequest { step, key, wanted, out, placement: Default::default() };
                 world.with(worker, |machine| machine.receive(request))
@@ -115,9 +126,15 @@ impl History {
             36..40 => world.with(owner, |machine| machine.withdraw(id, None)),
             40..48 => world.pass_time(Duration::from_millis([50, 250, 1000][hops])),
             48..55 => world.break_a_link(),
-            55 => world.restart(worker),
+            55 => self.kill(worker),
             56 => world.refuse_dial(worker, other),
-            57 => _ = world.with(worker, |machine| machine.remove_peer(&name(other))),
+            57 => {
+                let _ = world.with(worker, |machine| machine.remove_peer(&name(other)));
+                let (incarnation, values) = (world.machines[worker].incarnation, &self.values);
+                let sender = |tag: u64| values[tag as usize].as_ref().map(|it| &it.2.src().worker);
+                self.lost
+                    .retain(|at, tag| at.0 != incarnation || sender(*tag) != Some(&name(other)));
+            }
             58 => world.with(worker, |machine| machine.abort(hops as u64, None)).unwrap(),
             59 => {
                 let status = Error::new(Code::Aborted, "");
@@ -126,6 +143,31 @@ impl History {
             60..63 => world.flip_a_bit(),
             _ => (0..12).for_each(|_| world.pass_time(Duration::from_secs(1))),
         }
+    }
+
+    fn kill(&mut self, worker: usize) {
+        let dead = &self.world.machines[worker];
+        let on_offer = self.operations.iter().filter(|it| {
+            it.incarnation == dead.incarnation
+                && dead.sends.get(&it.id).is_some_and(|send| send.is_only_offered())
+        });
+        for operation in on_offer {
+            for machine in
+                self.world.machines.iter().filter(|it| it.incarnation != dead.incarnation)
+            {
+                let mut arrivals = machine.arrivals.iter();
+                let place = arrivals.find(|(_, it)| {
+                    (it.incarnation, it.remote, it.step)
+                        == (dead.incarnation, Some(operation.id), 0)
+                });
+                self.lost.extend(
+                    place.map(|(place, _)| (machine.incarnation, *place)).zip(operation.tag),
+                );
+            }
+        }
+        let incarnation = dead.incarnation;
+        self.lost.retain(|at, _| at.0 != incarnation);
+        self.world.restart(worker);
     }
 
     fn observe(&mut self) {
@@ -137,6 +179,14 @@ impl History {
                 !operation.out.iter().any(|out| self.world.is_being_written(out)),
                 "it ended before its fence"
             );
+            let result = result.and_then(|outcome| match outcome {
+                Outcome::Lost(lost) => {
+                    self.gaps +=
+                        self.lost.remove(&(operation.incarnation, lost.1.place)).iter().count();
+                    Err(lost.0)
+                }
+                outcome => Ok(outcome),
+            });
             match (operation.tag, result) {
                 (Some(tag), result) => {
                     _ = self.delivered.insert(tag, result.map(drop).map_err(|error| error.fate()))
@@ -158,6 +208,9 @@ impl History {
                             !self.received.iter().any(overtook),
                             "a value came twice, or out of order"
                         );
+                        let skipped =
+                            |gap: &u64| self.values[*gap as usize] == *key && *gap < words[0];
+                        assert!(!self.lost.values().any(skipped), "a key skipped a lost value");
                         self.received.push(words[0]);
                     }
                 }
@@ -177,15 +230,23 @@ impl History {
             self.world.shake_hands(a, b);
         }
         self.world.settle();
+        // Senders that were passed over as stalled get their turn at the next tick.
+        self.world.pass_time(Duration::from_millis(100));
+        self.world.settle();
         for (worker, machine) in self.world.machines.iter().enumerate() {
             assert!(machine.serves.is_empty() && machine.transfers.len() == machine.asking.len());
             for receive in machine.receives.values().filter(|receive| receive.wanted.is_keyed()) {
                 let (step, any) = (receive.head.step, receive.head.peer == ANY);
-                let senders = self
-                    .world
-                    .machines
-                    .iter()
-                    .filter(|it| any || it.name == receive.head.key.src().worker);
+                let misfits = |sender: &WorkerName| {
+                    let mut theirs = machine
+                        .arrivals
+                        .values()
+                        .filter(|it| machine.peers[&it.peer].name == *sender);
+                    receive.out.is_some() && theirs.any(|it| it.step == step && it.misfit.is_some())
+                };
+                let senders = self.world.machines.iter().filter(|it| {
+                    if any { !misfits(&it.name) } else { it.name == receive.head.key.src().worker }
+                });
                 let offered = senders.flat_map(Machine::pending).any(|it| {
                     (it.kind, it.step, &it.peer) == (PendingKind::Send, step, &Some(name(worker)))
                 });
@@ -212,7 +273,7 @@ impl History {
         }
         self.observe();
         let (world, key) = (&mut self.world, Key::new(name(0), name(1), "anew"));
-        let value = Claimed::source(Tensor::zeros(DType::U64, &[8]).unwrap().into()).unwrap();
+        let value = outgoing(Tensor::zeros(DType::U64, &[8]).unwrap());
         world.with(0, |machine| machine.send(0, &key, value, |_, _| {})).unwrap();
         let (wanted, placement) = (Wanted::Key, Default::default());
         let request = ReceiveRequest { step: 0, key, wanted, out: None, placement };
@@ -245,6 +306,7 @@ impl History {
             );
             assert!(
                 machine.unclaimed == 0
+                    && machine.leftovers.is_empty()
                     && machine.asking.is_empty()
                     && machine.transfers.is_empty()
                     && machine.peers.values().all(|peer| peer.unbound.is_empty())
@@ -268,11 +330,12 @@ impl History {
     }
 }
 
-/// Returns how many values were received, and how many of those on a warm edge.
-fn run(seed: u64) -> [usize; 2] {
-    let (operations, values, delivered, received) = Default::default();
+/// Returns how many values were received, how many of those on a warm edge, and how many gaps.
+fn run(seed: u64) -> [usize; 3] {
+    let (operations, values, delivered, received, lost, gaps) = Default::default();
     let (world, one_edge) = (World::new(seed), seed % 3 == 2);
-    let mut history = History { world, one_edge, operations, values, delivered, received };
+    let mut history =
+        History { world, one_edge, operations, values, delivered, received, lost, gaps };
     for _ in 0..600 {
         match history.world.pick(if one_edge { 14 } else { 10 }) {
             0 => history.start(),
@@ -292,7 +355,7 @@ fn run(seed: u64) -> [usize; 2] {
         history.assert_a_death_hangs_nobody_and_a_restart_heals();
     }
     history.close_and_assert_nothing_is_left();
-    [history.received.len(), warm]
+    [history.received.len(), warm, history.gaps]
 }
 
 #[test]
@@ -316,11 +379,11 @@ fn no_history_loses_repeats_or_reorders_a_value_or_leaves_anything_behind() {
     let replayable = |seed| {
         catch_unwind(AssertUnwindSafe(|| run(seed))).unwrap_or_else(|_| panic!("SEED={seed}"))
     };
-    let add = |all: [usize; 2], more: [usize; 2]| [all[0] + more[0], all[1] + more[1]];
-    let ([received, warm], others) =
-        (seeds.clone().map(replayable).fold([0; 2], add), seeds.count() - 1);
+    let add = |all: [usize; 3], more: [usize; 3]| [0, 1, 2].map(|at| all[at] + more[at]);
+    let ([received, warm, gaps], others) =
+        (seeds.clone().map(replayable).fold([0; 3], add), seeds.count() - 1);
     assert!(
-        received > 3 * others && warm >= others / 4,
-        "only {received} values moved, {warm} on warm edges, which proves little"
+        received > 3 * others && warm >= others / 4 && gaps >= others / 100,
+        "only {received} values moved, {warm} on warm edges, and {gaps} were lost, which proves little"
     );
 }

@@ -11,7 +11,7 @@ use crate::{
     Code, Error, Result, Settings, Value, WorkerName,
     protocol::{
         Choice, Destination, DialFailure, Effect, Greeting, Machine, Outcome, PeerId, Slot, Source,
-        Task, Work,
+        Task, Work, Written,
     },
     value::Claimed,
 };
@@ -41,6 +41,7 @@ enum Job {
         destination: Destination,
         owes_word: bool,
     },
+    Erase(Vec<Written>),
 }
 
 pub(super) struct World {
@@ -123,6 +124,10 @@ impl World {
                         Job::Receive { local, destination: job.2, owes_word },
                     ));
                 }
+                Effect::Erase(id, written) => {
+                    let (task, _) = Task::new(id, false, &tracing::Span::none());
+                    self.tasks.push((worker, task, Job::Erase(written)));
+                }
                 Effect::Unlink(link, last_words) => {
                     for end in &mut self.links[link as usize].ends {
                         if end.0 == worker { end.3 = false } else { end.2.extend(&last_words) }
@@ -137,9 +142,10 @@ impl World {
     /// Whether a task could still write to `out`.
     pub(super) fn is_being_written(&self, out: &crate::Tensor) -> bool {
         self.tasks.iter().any(|(.., job)| match job {
-            Job::Receive { destination: Destination::Given(value), .. } => {
-                value.tensors().any(|tensor| tensor.buffer().ptr_eq(out.buffer()))
+            Job::Receive { destination: Destination::Given(landing), .. } => {
+                landing.out.overlaps(&out.into())
             }
+            Job::Erase(written) => written.iter().any(|(value, _)| value.overlaps(&out.into())),
             _ => false,
         })
     }
@@ -269,7 +275,9 @@ impl World {
             (task.id, task.notes.try_recv().ok(), task.stopped.is_cancelled());
         let error = || Error::new(Code::Cancelled, "stopped");
         let bytes_of = |value: &Value| {
-            value.tensors().flat_map(|it| it.to_vec::<u8>().unwrap()).collect::<Vec<_>>()
+            let mut bytes = Vec::new();
+            Claimed::source(value.clone()).unwrap().append_to(&mut bytes);
+            bytes
         };
         match (job, note) {
             (Job::Serve { value, said, awaits_word: true }, Some(_)) => {
@@ -304,13 +312,23 @@ impl World {
                 if local.is_some() || note.is_some() =>
             {
                 let value = match destination {
-                    Destination::Given(out) => out,
-                    Destination::New(spec, _) => spec.zeros().unwrap(),
+                    Destination::Given(landing) => landing.out.clone(),
+                    Destination::New(form, _) => form.zeros().unwrap(),
                 };
+                let written =
+                    Vec::from_iter(local.is_none().then(|| (value.clone(), value.nbytes())));
                 let bytes = local.as_ref().map_or_else(|| note.unwrap().to_vec(), bytes_of);
                 Claimed::destination(value.clone()).unwrap().fill(&bytes);
                 self.with(worker, |it| it.note_to_sender(id, |_| {})).unwrap();
-                self.with(worker, |it| it.received(id, Ok(value), Work::default()));
+                self.with(worker, |it| {
+                    it.received(id, Ok(value), Work { written, ..Work::default() })
+                });
+            }
+            (Job::Erase(written), _) => {
+                for (value, len) in written {
+                    Claimed::destination(value).unwrap().fill(&vec![0; len]);
+                }
+                self.with(worker, |it| it.received(id, Err(error()), Work::default()))
             }
             (Job::Receive { .. }, _) if stopped => {
                 self.with(worker, |it| it.received(id, Err(error()), Work::default()))

@@ -1,0 +1,103 @@
+//! A caller's `out`: making way for a value, getting that back out, and erasing one that failed.
+
+use std::sync::Arc;
+
+use super::Engine;
+use crate::{
+    DType, Error, Region, Result, Tensor, Value,
+    park::block_on,
+    protocol::{Backup, Id, Work, Written},
+    transport::offer_core,
+    value::{Claimed, Form, Landing, Obstacle},
+};
+
+const ERASE_STEP: usize = 256 << 10;
+
+impl Engine {
+    /// Ends once `landing` may write to its `out`. See [`Landing::begin`].
+    pub(super) async fn make_way(
+        &self,
+        landing: &Arc<Landing>,
+        sender: u64,
+        exclusive: bool,
+    ) -> Result<()> {
+        while let Some(obstacle) = landing.begin(sender, exclusive)? {
+            match obstacle {
+                Obstacle::Writer(written) => written.cancelled().await,
+                Obstacle::Unseen(other) if other.has_room() => {
+                    other.save(self.duplicate(&other.out, &other.form).await.ok());
+                }
+                Obstacle::Unseen(other) => other.save(None),
+            }
+        }
+        Ok(())
+    }
+
+    /// A copy of `value` in host memory.
+    async fn duplicate(&self, value: &Value, form: &Form) -> Result<Value> {
+        let copy = form.zeros()?;
+        let src = Region::fenced(Claimed::source(form.ties.distinct(value))?, Default::default()).0;
+        let dst = Claimed::destination(form.ties.distinct(&copy))?;
+        let (dst, fence) = Region::fenced(dst, Default::default());
+        self.config.copies.copy(src, dst, Default::default()).await?;
+        let _ = fence.await;
+        Ok(copy)
+    }
+
+    /// The value of a dropped receive, in memory of its own. It blocks while that is copied.
+    pub(super) fn recover(self: &Arc<Self>, value: Value, backup: Option<Backup>) -> Result<Value> {
+        let duplicate = |form: Arc<Form>| {
+            let (engine, value) = (self.clone(), value.clone());
+            let (source, copy) = (Claimed::source(form.ties.distinct(&value))?, form.zeros()?);
+            // A bulk thread may be the one that drops the receive, and must not wait for another.
+            if source.on_host() {
+                Claimed::destination(form.ties.distinct(&copy))?.copy_from(&source);
+                return Ok(copy);
+            }
+            let copied = self.bulk.spawn(async move { engine.duplicate(&value, &form).await });
+            block_on(copied).map_err(|_| Error::unavailable("the worker has closed"))?
+        };
+        match backup {
+            Some(Backup::Copy(copy)) => Ok(copy),
+            Some(Backup::Bytes(bytes)) => Form::of(&value).with_bytes(&bytes),
+            Some(Backup::Landing(landing)) => {
+                if landing.is_unsaved() {
+                    landing.save(Some(duplicate(landing.form.clone())?));
+                }
+                landing.saved()
+            }
+            None => duplicate(Arc::new(Form::of(&value))),
+        }
+    }
+
+    /// Carries out [`Effect::Erase`](crate::protocol::Effect::Erase).
+    pub(super) async fn erase(self: Arc<Self>, task: Id, written: Vec<Written>) {
+        for (value, len) in written {
+            if let Err(error) = self.fill_with_zeros(value, len).await {
+                tracing::warn!(target: "tensorlane", %error, "cannot erase what a failed receive wrote");
+            }
+        }
+        self.with(|it| it.received(task, Err(Error::unavailable("erased")), Work::default()));
+    }
+
+    async fn fill_with_zeros(&self, value: Value, len: usize) -> Result<()> {
+        let zeros = Claimed::source(Tensor::zeros(DType::U8, &[ERASE_STEP])?.into())?;
+        let zeros = Region::fenced(zeros, Default::default()).0;
+        let (all, fence) = Region::fenced(Claimed::destination(value)?, Default::default());
+        let mut filled = Ok(());
+        for (_, piece) in { all }.slice(0..len).chunks(ERASE_STEP) {
+            filled = self
+                .config
+                .copies
+                .copy(zeros.slice(0..piece.len()), piece, Default::default())
+                .await;
+            if filled.is_err() {
+                break;
+            }
+            offer_core();
+            tokio::task::yield_now().await;
+        }
+        let _ = fence.await;
+        filled
+    }
+}

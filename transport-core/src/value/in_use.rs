@@ -1,0 +1,389 @@
+//! The memory that this process's operations are using, by address.
+//!
+//! A buffer [counts its uses](crate::tensor::Use), which keeps references apart from everything
+//! else. This is exact to the byte, so that the pages of one pool can be used apart, and it goes by
+//! address, since a framework's memory gets a new buffer for each call.
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Mutex, MutexGuard, Once, PoisonError, Weak,
+        atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use hashbrown::{HashMap, HashSet};
+
+use super::Landing;
+use crate::{Buffer, Code, Error, Result, Tensor, Value};
+
+/// A tensor whose runs are shorter is filed by its span.
+const SHORTEST_PIECE: usize = 256;
+
+/// What memory is being used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// A send or a publication may yet read it.
+    Source,
+    /// A [`Region`](crate::Region) of a caller's may read it.
+    Read,
+    /// A receive or a region may yet write it.
+    Destination,
+    /// [`Tensor::to_vec`] is reading it.
+    CopyOut,
+    /// [`Tensor::copy_from`] is writing it.
+    CopyIn,
+    /// See [`Landing`].
+    Landing,
+}
+
+const PURPOSES: usize = 6;
+
+impl Purpose {
+    /// Transfers do not exclude each other from the start: a reply may go where the request was.
+    fn excluded_by(self) -> &'static [Self] {
+        match self {
+            Self::Source | Self::Read => &[Self::CopyIn],
+            Self::Destination => &[Self::CopyOut, Self::CopyIn],
+            Self::CopyOut => &[Self::Destination, Self::CopyIn],
+            Self::CopyIn => {
+                &[Self::Source, Self::Read, Self::Destination, Self::CopyOut, Self::CopyIn]
+            }
+            Self::Landing => &[],
+        }
+    }
+
+    fn conflict(self) -> Error {
+        let (user, remedy) = match self {
+            Self::Source => ("a send or a publication", "wait for the delivery, or withdraw it"),
+            Self::Destination | Self::Landing => ("a receive", "wait for it, or cancel it"),
+            Self::Read | Self::CopyOut | Self::CopyIn => ("another copy", "let them take turns"),
+        };
+        Error::new(Code::FailedPrecondition, format!("the tensor's memory is in use by {user}"))
+            .with_remedy(remedy)
+    }
+}
+
+/// A buffer's transfers that take all of it, and its copies, by purpose. That is all that a small
+/// message needs, so it takes no lock.
+#[derive(Default)]
+pub(crate) struct Counts([AtomicUsize; PURPOSES]);
+
+impl Counts {
+    #[inline]
+    fn of(&self, purpose: Purpose) -> &AtomicUsize {
+        &self.0[purpose as usize]
+    }
+
+    #[inline]
+    fn any(&self, purposes: &[Purpose]) -> Option<Purpose> {
+        purposes.iter().copied().find(|purpose| self.of(*purpose).load(SeqCst) > 0)
+    }
+}
+
+/// Whose a reservation is.
+#[derive(Clone)]
+pub(crate) enum Holder {
+    Caller,
+    /// The worker with this incarnation.
+    Worker(u64),
+    Landing(Weak<Landing>),
+}
+
+/// A use of some memory, for as long as this lives.
+pub(crate) struct Reservation {
+    purpose: Purpose,
+    counted: Option<Buffer>,
+    filed: Option<(&'static Process, u64)>,
+}
+
+impl Reservation {
+    /// For a transfer.
+    ///
+    /// # Errors
+    /// `FailedPrecondition` while a copy conflicts with it.
+    #[inline]
+    pub(crate) fn new(value: &Value, purpose: Purpose, holder: Holder) -> Result<Self> {
+        let mut reservation = Self { purpose, counted: None, filed: None };
+        match value {
+            Value::Tensor(tensor) if tensor.is_small_and_whole() => {
+                reservation.count(tensor.buffer(), purpose.excluded_by())?;
+            }
+            _ => reservation.file(&mut Table::lock(), value, holder)?,
+        }
+        Ok(reservation)
+    }
+
+    /// For a copy to or from a slice.
+    ///
+    /// # Errors
+    /// `FailedPrecondition` while a transfer or another copy conflicts with it.
+    pub(crate) fn for_copy(tensor: &Tensor, purpose: Purpose) -> Result<Self> {
+        let mut reservation = Self { purpose, counted: None, filed: None };
+        if tensor.nbytes() > 0 {
+            let transfers = match purpose {
+                Purpose::CopyIn => &[Purpose::Source, Purpose::Read, Purpose::Destination][..],
+                _ => &[Purpose::Destination],
+            };
+            reservation.count(tensor.buffer(), transfers)?;
+            reservation.file(&mut Table::lock(), &tensor.into(), Holder::Caller)?;
+        }
+        Ok(reservation)
+    }
+
+    #[inline]
+    fn count(&mut self, buffer: &Buffer, rivals: &[Purpose]) -> Result<()> {
+        // Each side counts itself before it looks, so at least one sees the other.
+        self.counted.insert(buffer.clone()).counts().of(self.purpose).fetch_add(1, SeqCst);
+        buffer.counts().any(rivals).map_or(Ok(()), |rival| Err(rival.conflict()))
+    }
+
+    fn file(&mut self, table: &mut Locked, value: &Value, holder: Holder) -> Result<()> {
+        let mut rivals = self.purpose.excluded_by().iter();
+        if let Some(rival) = rivals.find(|rival| table.any(**rival, value, |_, _| true)) {
+            return Err(rival.conflict());
+        }
+        self.filed = table.insert(self.purpose, value, holder).map(|id| (table.process, id));
+        Ok(())
+    }
+}
+
+impl Drop for Reservation {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(buffer) = &self.counted {
+            buffer.counts().of(self.purpose).fetch_sub(1, SeqCst);
+        }
+        if let Some((process, id)) = self.filed.filter(|it| std::ptr::eq(it.0, Process::current()))
+        {
+            let entry = process.lock().remove(self.purpose, id);
+            // Outside the lock, as freeing memory runs its owner's code.
+            drop(entry);
+        }
+    }
+}
+
+/// The table, and how many entries it has for each purpose.
+#[derive(Default)]
+struct Process {
+    table: Mutex<Table>,
+    counts: Counts,
+}
+
+static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+
+impl Process {
+    #[inline]
+    fn current() -> &'static Self {
+        // SAFETY: it is null, or was leaked by `start`.
+        unsafe { CURRENT.load(SeqCst).as_ref() }.unwrap_or_else(Self::start)
+    }
+
+    #[cold]
+    fn start() -> &'static Self {
+        /// A forked child has none of its parent's operations, nor the thread that holds the lock.
+        extern "C" fn forget() {
+            CURRENT.store(std::ptr::null_mut(), SeqCst);
+        }
+        static WATCHING: Once = Once::new();
+        // SAFETY: the handler only stores to an atomic, which a child may do.
+        WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget)) });
+        let _ = CURRENT.compare_exchange(
+            std::ptr::null_mut(),
+            Box::leak(Box::default()),
+            SeqCst,
+            SeqCst,
+        );
+        Self::current()
+    }
+
+    fn lock(&'static self) -> Locked {
+        Locked { table: self.table.lock().unwrap_or_else(PoisonError::into_inner), process: self }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    last_id: u64,
+    shelves: [Shelf; PURPOSES],
+}
+
+/// The entries of one purpose. One with gaps is filed by its span at first, and by its pieces once
+/// other memory keeps falling within that.
+#[derive(Default)]
+struct Shelf {
+    entries: HashMap<u64, Entry>,
+    spans: Intervals,
+    pieces: Intervals,
+}
+
+struct Entry {
+    value: Value,
+    holder: Holder,
+    /// Its span, while it is filed by that, and whether a search has met that before.
+    span: Option<(Range<usize>, bool)>,
+}
+
+impl Table {
+    pub(super) fn lock() -> Locked {
+        Process::current().lock()
+    }
+
+    /// Whether there may be an entry for one of `purposes`. It takes no lock.
+    #[inline]
+    pub(super) fn may_have(purposes: &[Purpose]) -> bool {
+        Process::current().counts.any(purposes).is_some()
+    }
+}
+
+/// The table, locked. No value may be freed meanwhile.
+pub(super) struct Locked {
+    table: MutexGuard<'static, Table>,
+    process: &'static Process,
+}
+
+impl Locked {
+    pub(super) fn reserve_landing(&mut self, value: &Value, landing: Weak<Landing>) -> Reservation {
+        let id = self.insert(Purpose::Landing, value, Holder::Landing(landing));
+        let filed = id.map(|id| (self.process, id));
+        Reservation { purpose: Purpose::Landing, counted: None, filed }
+    }
+
+    fn insert(&mut self, purpose: Purpose, value: &Value, holder: Holder) -> Option<u64> {
+        let span = Some(value.span()).filter(|span| !span.is_empty())?;
+        self.table.last_id += 1;
+        let id = self.table.last_id;
+        let shelf = &mut self.table.shelves[purpose as usize];
+        let solid = matches!(value, Value::Tensor(tensor) if tensor.is_contiguous());
+        if solid { &mut shelf.pieces } else { &mut shelf.spans }.insert(&span, id);
+        let span = (!solid).then_some((span, false));
+        shelf.entries.insert(id, Entry { value: value.clone(), holder, span });
+        self.process.counts.of(purpose).fetch_add(1, SeqCst);
+        Some(id)
+    }
+
+    fn remove(&mut self, purpose: Purpose, id: u64) -> Option<Entry> {
+        let shelf = &mut self.table.shelves[purpose as usize];
+        let entry = shelf.entries.remove(&id)?;
+        match &entry.span {
+            Some((span, _)) => shelf.spans.remove(span, id),
+            None => pieces(&entry.value).for_each(|piece| shelf.pieces.remove(&piece, id)),
+        }
+        self.process.counts.of(purpose).fetch_sub(1, SeqCst);
+        Some(entry)
+    }
+
+    /// Shows `found` each entry that has a byte in common with `value`, until it returns true.
+    pub(super) fn any(
+        &mut self,
+        purpose: Purpose,
+        value: &Value,
+        mut found: impl FnMut(&Value, &Holder) -> bool,
+    ) -> bool {
+        let Shelf { entries, spans, pieces: filed } = &mut self.table.shelves[purpose as usize];
+        if entries.is_empty() {
+            return false;
+        }
+        let (span, mut seen) = (value.span(), HashSet::new());
+        let mut is_it = |id: u64, entry: &Entry| {
+            seen.insert(id) && entry.value.overlaps(value) && found(&entry.value, &entry.holder)
+        };
+        for id in Vec::from_iter(spans.meeting(span.clone())) {
+            let Some(entry) = entries.get_mut(&id) else { continue };
+            match entry.span.take_if(|(_, met)| std::mem::replace(met, true)) {
+                Some((span, _)) => {
+                    spans.remove(&span, id);
+                    pieces(&entry.value).for_each(|piece| filed.insert(&piece, id));
+                }
+                None if is_it(id, entry) => return true,
+                None => {}
+            }
+        }
+        filed.meeting(span).next().is_some()
+            && pieces(value).any(|piece| filed.meeting(piece).any(|id| is_it(id, &entries[&id])))
+    }
+}
+
+/// Ranges of addresses that hold all of `value`, and little else.
+fn pieces(value: &Value) -> impl Iterator<Item = Range<usize>> {
+    value.tensors_with_bytes().flat_map(|tensor| {
+        let fine = tensor.nbytes() / tensor.run_count(tensor.nbytes()) < SHORTEST_PIECE;
+        let runs = (!fine).then(|| tensor.spans());
+        fine.then(|| tensor.span()).into_iter().chain(runs.into_iter().flatten())
+    })
+}
+
+/// Ranges with ids, ordered by the power of two below their length and then by their start. Within
+/// one power, those that meet a range start close to it.
+#[derive(Default)]
+struct Intervals(BTreeMap<(u32, usize, u64), usize>);
+
+impl Intervals {
+    fn insert(&mut self, range: &Range<usize>, id: u64) {
+        let end = self.0.entry((range.len().ilog2(), range.start, id)).or_default();
+        *end = range.end.max(*end);
+    }
+
+    fn remove(&mut self, range: &Range<usize>, id: u64) {
+        self.0.remove(&(range.len().ilog2(), range.start, id));
+    }
+
+    fn meeting(&self, range: Range<usize>) -> impl Iterator<Item = u64> {
+        let next_power = |from: u32| self.0.range((from, 0, 0)..).next().map(|(key, _)| key.0);
+        std::iter::successors(next_power(0), move |power| next_power(power + 1)).flat_map(
+            move |power| {
+                let earliest = range.start.saturating_sub(usize::MAX >> (usize::BITS - 1 - power));
+                let near = self.0.range((power, earliest, 0)..(power, range.end, 0));
+                near.filter(move |(_, end)| **end > range.start).map(|(key, _)| key.2)
+            },
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{Bundle, DType, Index};
+
+    /// Rows of a pool, and a range of their columns.
+    fn view() -> impl Strategy<Value = (Vec<usize>, usize, usize)> {
+        (prop::collection::vec(0..24usize, 1..4), 0..4usize, 1..5usize)
+    }
+
+    proptest! {
+        #[test]
+        fn a_search_finds_just_the_entries_that_share_a_byte(
+            width in prop::sample::select(vec![1, 300]),
+            steps in prop::collection::vec((prop::collection::vec(view(), 1..3), 0..3), 1..30),
+        ) {
+            let pool = Tensor::zeros(DType::U8, &[24, 8, width]).unwrap();
+            let mut held = Vec::<(HashSet<_>, u64, Reservation)>::new();
+            for (number, (views, action)) in (0..).zip(steps) {
+                let cells = views.iter().flat_map(|(rows, from, len)| {
+                    rows.iter().flat_map(move |row| (*from..from + len).map(move |at| (*row, at)))
+                });
+                let cells: HashSet<_> = cells.collect();
+                let value = Value::from(Bundle::list(views.iter().map(|(rows, from, len)| {
+                    let columns = Index::from(*from as i64..(from + len) as i64);
+                    let rows = pool.pages(0, rows.clone()).unwrap();
+                    rows.select(&[(..).into(), columns]).unwrap()
+                })));
+                let mut found = HashSet::new();
+                Table::lock().any(Purpose::Source, &value, |_, holder| {
+                    matches!(holder, Holder::Worker(number) if !found.insert(*number))
+                });
+                let shared = held.iter().filter(|it| !it.0.is_disjoint(&cells));
+                assert_eq!(found, shared.map(|it| it.1).collect());
+                if action == 0 && !held.is_empty() {
+                    held.swap_remove(0);
+                } else {
+                    let reserved = Reservation::new(&value, Purpose::Source, Holder::Worker(number));
+                    held.push((cells, number, reserved.unwrap()));
+                }
+            }
+        }
+    }
+}
