@@ -145,7 +145,7 @@ impl Cuda {
             return Err(Error::invalid(format!("{device} is not a CUDA device")));
         }
         // SAFETY: the caller's promise.
-        Ok(unsafe { Buffer::from_raw(address, len, device, writable, owner) })
+        Ok(unsafe { Buffer::from_raw_addressed(address, len, device, writable, owner) })
     }
 
     fn gpu(&self, device: &DeviceId) -> Result<&Gpu> {

@@ -82,7 +82,8 @@ impl Memory {
         let owner =
             Pooled { block, kind, internal: OnceLock::new(), pools: self.pools.clone(), keeper };
         // SAFETY: the block is initialised, and is the owner's alone until that drops.
-        let buffer = unsafe { Buffer::from_raw(pointer(block.address), len, device, true, owner) };
+        let buffer =
+            unsafe { Buffer::from_raw_addressed(pointer(block.address), len, device, true, owner) };
         if let Some(owner) = buffer.owner::<Pooled>() {
             let _ = owner.internal.set(buffer.internal()?);
         }
@@ -105,7 +106,9 @@ impl Memory {
         let (_mapping, address, len) = opened?;
         let owner = Mapped { _mapping, keeper };
         // SAFETY: the bytes lie in the mapping, which stays open while the owner holds it.
-        Ok(unsafe { Buffer::from_raw(pointer(address), len, self.device.clone(), false, owner) })
+        Ok(unsafe {
+            Buffer::from_raw_addressed(pointer(address), len, self.device.clone(), false, owner)
+        })
     }
 
     fn pool_keeper(&self) -> Result<Sender<bool>> {

@@ -360,3 +360,16 @@ fn a_tied_out_takes_equal_tensors_and_refuses_different_ones_by_name() {
         assert_same(b.recv(a.name(), "m").wait().unwrap(), different);
     });
 }
+
+#[test]
+fn buffers_of_a_device_that_gives_them_all_one_address_are_neither_tied_nor_overlapping() {
+    on_every_edge(|a, b, len| {
+        let upload =
+            |seed| device::upload_later(device::blank(len), &bytes(len, seed), device::stream(1));
+        let (sources, outs) = ([1, 2].map(upload), [(); 2].map(|()| device::blank(len)));
+        assert_eq!(sources[0].address(), sources[1].address());
+        a.send(b.name(), "k", Bundle::list(&sources)).unwrap();
+        b.recv(a.name(), "k").out(Bundle::list(&outs)).wait().unwrap();
+        (1..).zip(&outs).for_each(|(seed, out)| assert_pattern(device::download(out), len, seed));
+    });
+}

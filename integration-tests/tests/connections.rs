@@ -104,7 +104,7 @@ fn another_protocol_version_is_refused_with_both_versions() {
     let delivery = a.send("b", "k", Value::Dead).unwrap();
     let (mut stream, mut preamble) = (listener.accept().unwrap().0, [0; 16]);
     stream.read_exact(&mut preamble).unwrap();
-    assert_eq!(&preamble, b"tensorlane\x01\0\x01\0\0\0");
+    assert_eq!(&preamble, b"tensorlane\x02\0\x02\0\0\0");
     stream.write_all(b"tensorlane\x07\0\x09\0\0\0").unwrap();
     assert_error(
         &delivery.wait().unwrap_err(),

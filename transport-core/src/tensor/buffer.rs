@@ -7,7 +7,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
@@ -29,6 +29,8 @@ pub struct Buffer(Arc<Allocation>);
 
 struct Allocation {
     address: *mut u8,
+    /// See [`Buffer::position`].
+    position: usize,
     len: usize,
     device: DeviceId,
     on_host: bool,
@@ -78,7 +80,23 @@ impl Buffer {
         writable: bool,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self::new((address, len, device), (writable, false), Box::new(owner))
+        let position = if device.is_host() { address.addr() } else { unique_position(len) };
+        Self::new((address, position, len, device), (writable, false), Box::new(owner))
+    }
+
+    /// Like [`from_raw`](Self::from_raw), for a device on which one address is always the same memory,
+    /// as on the host. Overlaps and tied tensors are then found across buffers, and not only within one.
+    ///
+    /// # Safety
+    /// As for `from_raw`.
+    pub unsafe fn from_raw_addressed(
+        address: *mut u8,
+        len: usize,
+        device: DeviceId,
+        writable: bool,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self::new((address, address.addr(), len, device), (writable, false), Box::new(owner))
     }
 
     /// Wraps host memory that may change at any time, as when another process can write it. It is
@@ -91,7 +109,11 @@ impl Buffer {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self::new((address.cast_mut(), len, DeviceId::CPU), (false, true), Box::new(Private(owner)))
+        Self::new(
+            (address.cast_mut(), address.addr(), len, DeviceId::CPU),
+            (false, true),
+            Box::new(Private(owner)),
+        )
     }
 
     /// A [volatile](Self::from_volatile) view of this host memory, which keeps `lease` alive.
@@ -103,13 +125,14 @@ impl Buffer {
 
     #[inline]
     fn new(
-        (address, len, device): (*mut u8, usize, DeviceId),
+        (address, position, len, device): (*mut u8, usize, usize, DeviceId),
         (writable, volatile): (bool, bool),
         owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
         Self(Arc::new(Allocation {
             // Empty tensors of other frameworks have a null address, which no slice may have.
             address: if len == 0 { std::ptr::without_provenance_mut(ALIGNMENT) } else { address },
+            position,
             len,
             on_host: device.is_host(),
             device,
@@ -187,6 +210,13 @@ impl Buffer {
     /// The first byte. Only host memory may be dereferenced.
     pub fn address(&self) -> *mut u8 {
         self.0.address
+    }
+
+    /// Where it lies among all memory of its device. A device's addresses may mean nothing beyond
+    /// their own buffer, and then this is a number that no other buffer has.
+    #[inline]
+    pub(crate) fn position(&self) -> usize {
+        self.0.position
     }
 
     /// The size in bytes.
@@ -290,6 +320,13 @@ impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} bytes on {})", self.len(), self.device())
     }
+}
+
+/// The start of `len` positions in the upper half of the address space, which no process has.
+fn unique_position(len: usize) -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    const UPPER_HALF: usize = 1 << (usize::BITS - 1);
+    UPPER_HALF + NEXT.fetch_add(len, Ordering::Relaxed) % (UPPER_HALF / 2)
 }
 
 fn exhausted(len: usize, cause: impl fmt::Display) -> Error {

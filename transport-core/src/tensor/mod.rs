@@ -362,7 +362,7 @@ impl Tensor {
 
     /// Whether both are the same elements of the same memory, through whichever buffers.
     pub(crate) fn is_same_view(&self, other: &Self) -> bool {
-        let [ours, theirs] = [self, other].map(|it| it.buffer().address().addr());
+        let [ours, theirs] = [self, other].map(|it| it.buffer().position());
         (self.dtype(), self.shape(), self.device())
             == (other.dtype(), other.shape(), other.device())
             && self.0.plan.is_same(ours, &other.0.plan, theirs)

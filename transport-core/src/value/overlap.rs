@@ -13,7 +13,7 @@ fn meet(a: &Range<usize>, b: &Range<usize>) -> bool {
 
 impl Tensor {
     fn absolute(&self, range: Range<usize>) -> Range<usize> {
-        let base = self.buffer().address().addr();
+        let base = self.buffer().position();
         base + range.start..base + range.end
     }
 

@@ -21,7 +21,7 @@ impl Ties {
         // Views of one pool may begin alike, so some bytes from the middle and the end count too.
         let likeness = |tensor: &Tensor| {
             let len = tensor.nbytes();
-            let base = tensor.buffer().address().addr();
+            let base = tensor.buffer().position();
             let at = |byte: usize| tensor.runs(byte..byte + 1).next().map(|run| base + run.start);
             (len, [0, len / 2, len - 1].map(at))
         };
