@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use pyo3::{
     exceptions::PyTypeError,
     prelude::*,
-    types::{PyBytes, PyDict, PyString},
+    pybacked::PyBackedBytes,
+    types::{PyDict, PyString},
 };
 use tensorlane::{Builder, Settings};
 
@@ -70,10 +71,7 @@ fn setter(option: &str) -> Option<Setter> {
         "encrypt" => |builder, value| Ok(builder.encrypt(value.extract()?)),
         "checksum" => |builder, value| Ok(builder.checksum(value.extract()?)),
         "transports" => |builder, value| Ok(builder.transports(names(value)?)),
-        "secret" => |builder, value| match value.cast::<PyString>() {
-            Ok(text) => Ok(builder.secret(text.to_str()?)),
-            Err(_) => Ok(builder.secret(value.cast::<PyBytes>()?.as_bytes())),
-        },
+        "secret" => |builder, value| Ok(builder.secret(secret(value)?)),
         "resolver" => |builder, value| match value.is_callable() {
             true => Ok(builder.resolver(Callback::new(value.clone().unbind()))),
             false => Err(PyTypeError::new_err("it must be callable")),
@@ -89,6 +87,16 @@ fn setter(option: &str) -> Option<Setter> {
                 max_name_bytes max_depth max_members max_pages max_pending max_receive_bytes
         },
     })
+}
+
+/// The bytes that a file or a variable with this secret would hold.
+fn secret(value: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    let bytes = match value.cast::<PyString>() {
+        // `os.environ` shows bytes that are not UTF-8 as surrogates.
+        Ok(text) => text.call_method1("encode", ("utf-8", "surrogateescape"))?,
+        Err(_) => value.clone(),
+    };
+    Ok(bytes.extract::<PyBackedBytes>()?.to_vec())
 }
 
 /// A sequence of transports' names, or just one.

@@ -3,7 +3,7 @@
 //! Each side sends a preamble in the clear. Then Noise's `NNpsk0` pattern proves that both hold the
 //! secret, without sending it; both preambles are its prologue, so they cannot be altered either.
 
-use std::{fmt, io, net::SocketAddr, ops::RangeInclusive};
+use std::{io, net::SocketAddr, ops::RangeInclusive};
 
 use bytes::{Buf, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::Token;
+use super::{Secret, Token};
 use crate::{Code, Error, Result, value::codec};
 
 const MAGIC: &[u8; 10] = b"tensorlane";
@@ -20,34 +20,6 @@ const VERSIONS: RangeInclusive<u16> = 1..=1;
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const MAX_MESSAGE: usize = u16::MAX as usize;
 const TAG: usize = 16;
-
-/// The secret that a group of workers shares. Only a key derived from it is kept.
-#[derive(Clone)]
-#[doc(hidden)]
-pub struct Secret([u8; 32]);
-
-impl Secret {
-    /// The secret with these bytes. Make them random: a recorded handshake lets guesses be tested.
-    ///
-    /// # Errors
-    /// `InvalidArgument` if there are fewer than 16.
-    pub fn new(bytes: impl AsRef<[u8]>) -> Result<Self> {
-        match bytes.as_ref() {
-            bytes if bytes.len() >= 16 => {
-                Ok(Self(blake3::derive_key("tensorlane 1 handshake", bytes)))
-            }
-            bytes => {
-                Err(Error::invalid(format!("the secret has {} bytes, not 16 or more", bytes.len())))
-            }
-        }
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
-    }
-}
 
 /// The magic, the lowest and highest version as little-endian `u16`s, and two flags.
 pub(super) struct Preamble([u8; 16]);

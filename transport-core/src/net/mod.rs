@@ -3,8 +3,9 @@
 mod address;
 mod channel;
 mod join;
+mod secret;
 
-pub use self::channel::Secret;
+pub use self::secret::Secret;
 pub(crate) use self::{
     address::{advertise, bind, check_address, connect, reachable_as},
     channel::{Caller, Channel},

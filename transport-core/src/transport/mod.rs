@@ -6,6 +6,7 @@
 //! connects again and replays what was lost.
 
 mod blocking;
+mod environment;
 mod inbound;
 mod memory;
 mod pairing;
@@ -22,8 +23,6 @@ use std::{
 
 use async_trait::async_trait;
 
-#[doc(hidden)]
-pub use self::scheduler::offer_core;
 pub use self::{
     blocking::blocking,
     inbound::{Chunk, Inbound, Landing},
@@ -32,6 +31,11 @@ pub use self::{
     runs::views_of_runs,
     spread::spread,
     stream::StreamLink,
+};
+#[doc(hidden)]
+pub use self::{
+    environment::{is_privileged, trusted_variable},
+    scheduler::offer_core,
 };
 pub(crate) use self::{memory::cannot_map, scheduler::request_slice};
 use crate::{Code, Device, DeviceType, Error, Result};
