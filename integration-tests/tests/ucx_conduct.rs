@@ -10,8 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::{
-    assert_pattern, assert_same, blank, bytes, eventually, fill, has_landed, tensor,
+use integration_tests::{
+    data::{assert_pattern, assert_same, blank, bytes, eventually, fill, has_landed, tensor},
+    device,
 };
 use rustix::{
     mm::{self, MapFlags, MprotectFlags, ProtFlags},
@@ -200,6 +201,100 @@ fn ucx_listens_only_on_loopback_and_takes_no_connection_once_the_link_stands() {
     });
 }
 
+/// Runs `body` alone, as where Yama restricts `ptrace`. Its argument says whether the policy has
+/// been loosened.
+fn under_yama(body: impl FnOnce(&dyn Fn() -> bool)) {
+    const MARK: &str = "TENSORLANE_TEST_LOOSENED";
+    let folder = tempfile::tempdir().unwrap();
+    let [library, mark] = ["yama.so", "mark"].map(|it| format!("{}/{it}", folder.path().display()));
+    if env::var_os(MARK).is_none() {
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ucx_yama.c");
+        let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o", &library]).status();
+        assert!(built.unwrap().success());
+    }
+    alone(&[("LD_PRELOAD", &library), (MARK, &mark)], || {
+        body(&|| fs::exists(env::var(MARK).unwrap()).unwrap());
+    });
+}
+
+#[test]
+fn ucx_that_is_not_named_does_not_listen_or_loosen_the_ptrace_policy() {
+    under_yama(|is_loosened| {
+        let inherited = listeners().len();
+        // Listing the usable transports probes them all, and so does having a device.
+        let error = worker("a").transports(["pigeon"]).start().unwrap_err();
+        assert!(error.to_string().contains("ucx"), "{error}");
+        let side = |name| device::add_to(worker(name)).transport(Arc::new(NoShm));
+        let (a, b, route) = connect(side("a"), side("b"));
+        assert_eq!(route.detail, "messages over posix/memory; bulk in messages too");
+        move_one(&a, &b, &bytes(5 << 20, 1), 1);
+        assert!(listeners().len() == inherited + 2 && !is_loosened());
+        assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("SYSV"));
+
+        // Naming it later gets all of it.
+        [(&a, "b"), (&b, "a")]
+            .iter()
+            .for_each(|(it, peer)| it.set_transports(*peer, ["ucx"]).unwrap());
+        eventually(|| {
+            let route = block_on(a.route("b", &DeviceId::CPU, &DeviceId::CPU)).unwrap();
+            route.detail.contains("cma/memory")
+        });
+        assert!(is_loosened());
+    });
+}
+
+/// Takes the place of `shm`, as when that has failed.
+struct NoShm;
+
+#[async_trait]
+impl Transport for NoShm {
+    fn name(&self) -> &str {
+        "shm"
+    }
+
+    fn probe(&self) -> Result<String> {
+        Ok(String::new())
+    }
+
+    async fn connect(&self, _: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
+        Err(Error::unavailable("it broke"))
+    }
+}
+
+#[test]
+fn neither_a_peer_nor_naming_ucx_for_another_peer_opens_its_tcp() {
+    alone(&[("UCX_TLS", "tcp")], || {
+        let (a, b, _) = connect(worker("a").transport(Arc::new(NoShm)), worker("b"));
+        a.set_transports("c", ["ucx"]).unwrap();
+        let asking = worker("d").transports(["ucx", "tcp"]).start().unwrap();
+        for peer in [&b, &asking] {
+            peer.add_peer("a", a.address()).unwrap();
+            let route = block_on(peer.route("a", &DeviceId::CPU, &DeviceId::CPU)).unwrap();
+            let (_, why) = route.rejected.iter().find(|(name, _)| name == "ucx").unwrap();
+            let says_why = why.message().contains("only where `ucx` is named");
+            assert!(route.transport == "tcp" && says_why, "{route:?}");
+        }
+        let named = worker("c").transports(["ucx"]).start().unwrap();
+        a.add_peer("c", named.address()).unwrap();
+        let route = block_on(a.route("c", &DeviceId::CPU, &DeviceId::CPU)).unwrap();
+        assert!(route.detail.contains("tcp/lo"), "{route:?}");
+    });
+}
+
+#[test]
+fn a_child_process_inherits_no_connection_of_ucx() {
+    alone(&[], || {
+        let (a, b, _) = pair("tcp");
+        move_one(&b, &a, &bytes(1 << 20, 1), 1);
+        let table = fs::read_to_string("/proc/net/tcp").unwrap();
+        let sockets = table.lines().map(|row| row.split_whitespace().nth(9).unwrap());
+        let child = Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap();
+        let held = String::from_utf8(child.stdout).unwrap();
+        let mut inherited = sockets.filter(|it| held.contains(&format!("socket:[{it}]")));
+        assert!(held.contains("pipe:") && inherited.next().is_none(), "{held}");
+    });
+}
+
 #[test]
 fn ucx_does_not_listen_while_the_peer_opens_its_devices() {
     /// Greets as UCX does, and then takes a second over its devices.
@@ -284,6 +379,22 @@ fn across() -> (Worker, Worker) {
     let (a, b, route) = connect(on("a", "rxe0:1"), on("b", "rxe1:1"));
     assert_eq!(route.detail, "messages over rc_verbs/rxe0:1; zero-copy reads over rc_verbs/rxe0:1");
     (a, b)
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest; scripts/test-ucx runs it"]
+fn ucx_that_is_not_named_still_serves_a_fabric() {
+    alone(&[("UCX_TLS", "rc,tcp")], || {
+        let on = |name, devices| {
+            over(name, Ucx::restricted().devices(devices))
+                .settings(|it| it.silence_limit = Duration::from_secs(60))
+        };
+        let inherited = listeners().len();
+        let (a, b, route) = connect(on("a", "rxe0:1,lo"), on("b", "rxe1:1,lo"));
+        assert!(route.detail.contains("zero-copy reads over rc_verbs/rxe0:1"), "{route:?}");
+        assert_eq!(listeners().len(), inherited + 2);
+        move_one(&a, &b, &bytes(1 << 20, 1), 1);
+    });
 }
 
 /// The guest's cable loses every packet while this lives.

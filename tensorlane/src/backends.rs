@@ -11,20 +11,28 @@ use transport_core::{
 /// there too, and says so when it is [probed](Transport::probe).
 pub(crate) fn built_in_transports() -> Vec<Arc<dyn Transport>> {
     macro_rules! backend {
-        ($feature:literal, $transport:ident) => {{
+        ($feature:literal, $transport:expr) => {{
             #[cfg(feature = $feature)]
-            let transport = Arc::new(crate::$transport::default());
+            let transport = Arc::new($transport);
             #[cfg(not(feature = $feature))]
             let transport = Arc::new(Missing($feature));
             transport
         }};
     }
     vec![
-        backend!("shm", Shm),
-        backend!("rdma", Rdma),
-        backend!("ucx", Ucx),
-        backend!("tcp", Tcp),
-        backend!("quic", Quic),
+        backend!("shm", crate::Shm::default()),
+        backend!("rdma", crate::Rdma::default()),
+        backend!("ucx", crate::Ucx::restricted()),
+        backend!("tcp", crate::Tcp::default()),
+        backend!("quic", crate::Quic::default()),
+    ]
+}
+
+/// Those that do more once the user has named them.
+pub(crate) fn built_in_when_named() -> Vec<Arc<dyn Transport>> {
+    vec![
+        #[cfg(feature = "ucx")]
+        Arc::new(crate::Ucx::default()),
     ]
 }
 

@@ -7,13 +7,17 @@ use transport_core::{
     transport::Transport,
 };
 
-use crate::{Copier, Registry, backends::built_in_transports};
+use crate::{
+    Copier, Registry,
+    backends::{built_in_transports, built_in_when_named},
+};
 
 /// Begins to set up the worker with this name: `JOB`, `JOB:TASK` or `/job:J/replica:R/task:T`.
 pub fn worker(name: impl ToWorkerName) -> Builder {
     let config = name.to_worker_name().map(|name| {
         let mut config = Config::new(name, Arc::new(Registry::new()));
         config.transports = built_in_transports();
+        config.when_named = built_in_when_named();
         config
     });
     let builder = Builder {
@@ -58,7 +62,11 @@ impl Builder {
         self.set(|config| config.advertise = Some(address.into()))
     }
 
-    /// Talks only to workers with this secret, of 16 random bytes or more. It is never sent.
+    /// Talks only to workers with this secret, of 16 random bytes or more. It is never sent. The
+    /// default is `TENSORLANE_SECRET`, unless that is empty or the program is set-user-ID.
+    ///
+    /// Text is the same secret however it was saved: its encoding (UTF-8 or UTF-16), its line ends
+    /// and the white space around it do not count. Other bytes count as they are.
     pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
         match Secret::new(secret) {
             Ok(secret) => self.set(|config| config.secret = Some(secret)),
@@ -69,7 +77,8 @@ impl Builder {
         }
     }
 
-    /// Allows listening beyond loopback with no secret. Anyone who reaches the port is a peer.
+    /// Allows listening beyond loopback with no secret. Anyone who reaches the port is a peer. A
+    /// secret, if there is one, still applies.
     pub fn insecure(self, insecure: bool) -> Self {
         self.set(|config| config.insecure = insecure)
     }
@@ -85,7 +94,8 @@ impl Builder {
         self.settings(|settings| settings.checksum = checksum)
     }
 
-    /// Uses only these transports, best first. Each must be usable on this host.
+    /// Uses only these transports, best first. Each must be usable on this host. Naming `ucx` also
+    /// lets UCX use its own TCP and loosen the ptrace policy.
     pub fn transports(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.set(|config| config.allowed = Some(names.into_iter().map(Into::into).collect()))
     }
@@ -93,6 +103,7 @@ impl Builder {
     /// Adds a transport ahead of the others, or replaces the one with its name where that stands.
     pub fn transport(self, transport: Arc<dyn Transport>) -> Self {
         self.set(|config| {
+            config.when_named.retain(|it| it.name() != transport.name());
             match config.transports.iter_mut().find(|it| it.name() == transport.name()) {
                 Some(known) => *known = transport,
                 None => config.transports.insert(0, transport),
@@ -134,6 +145,14 @@ impl Builder {
         self.config.as_ref().map(|config| &config.transports[..]).map_err(Clone::clone)
     }
 
+    /// Settles now which transports count as named, whatever lists are given later.
+    #[cfg(feature = "cli")]
+    pub(crate) fn naming_only(mut self, names: &[String]) -> Self {
+        let Ok(config) = &mut self.config else { return self };
+        let all = std::mem::take(&mut config.when_named).into_iter();
+        all.filter(|it| names.iter().any(|name| name == it.name())).fold(self, Self::transport)
+    }
+
     /// Starts listening. It needs no runtime, and works inside one of either flavour.
     ///
     /// # Errors
@@ -143,6 +162,9 @@ impl Builder {
     /// loaded.
     pub fn start(self) -> Result<Worker> {
         let mut config = self.config?;
+        if config.secret.is_none() {
+            config.secret = Secret::from_environment()?;
+        }
         #[cfg(feature = "plugins")]
         {
             config.copies = self.plugins.add_to(config.copies)?;

@@ -6,7 +6,7 @@
 use std::{
     collections::HashSet,
     fmt, fs,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     os::{
         fd::{BorrowedFd, OwnedFd, RawFd},
         unix::fs::MetadataExt,
@@ -14,8 +14,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use socket2::{SockFilter, SockRef};
-use transport_core::{Code, Error, Result};
+use socket2::{SockAddr, SockFilter, SockRef};
+use transport_core::{Error, Result};
 
 use crate::{
     settings::{Options, unless_set},
@@ -56,7 +56,7 @@ impl Scope {
         found.iter().any(|it| it.transport == "tcp" && self.allows(it))
     }
 
-    fn allows(&self, resource: &Resource) -> bool {
+    pub(crate) fn allows(&self, resource: &Resource) -> bool {
         match resource.transport.as_str() {
             "tcp" => resource.device == self.interface,
             "sysv" | "posix" => self.shares_memory,
@@ -80,13 +80,6 @@ impl Scope {
             options.extend(unless_set(names, "inet6,inet", &["TCP_AF_PRIO"]));
         }
         options
-    }
-
-    /// Refuses a UCX that has not obeyed the [options](Self::options).
-    pub(crate) fn check(&self, resources: &[Resource]) -> Result<()> {
-        resources.iter().find(|it| !self.allows(it)).map_or(Ok(()), |stray| {
-            Err(Error::new(Code::FailedPrecondition, format!("UCX cannot be kept from {stray}")))
-        })
     }
 }
 
@@ -132,6 +125,10 @@ impl Listeners {
         Self(Vec::new())
     }
 
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.0.iter().filter_map(|it| SockRef::from(it).local_addr().ok()?.as_socket())
+    }
+
     /// Has the kernel drop every new connection. Those that are established carry on.
     pub(crate) fn seal(&self) -> Result<()> {
         let drop_all = [SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)];
@@ -153,8 +150,6 @@ fn cannot_find(cause: std::io::Error) -> Error {
 
 /// The descriptor and port of each IP socket of this process that listens.
 fn listening() -> Result<Vec<(RawFd, u16)>> {
-    let entries = fs::read_dir("/proc/self/fd").map_err(cannot_find)?;
-    let descriptors = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let port = |raw: RawFd| {
         let mut accepts = 0;
         let mut address = std::mem::MaybeUninit::<libc::sockaddr_in6>::zeroed();
@@ -174,5 +169,35 @@ fn listening() -> Result<Vec<(RawFd, u16)>> {
         let is_ip = [libc::AF_INET, libc::AF_INET6].contains(&address.sin6_family.into());
         is_ip.then_some((raw, u16::from_be(address.sin6_port)))
     };
-    Ok(descriptors.filter_map(port).collect())
+    Ok(descriptors()?.filter_map(port).collect())
+}
+
+/// Keeps child processes from inheriting the connections to and from these listeners, through
+/// which they could write to the peer's memory. UCX opens them without `SOCK_CLOEXEC`.
+pub(crate) fn close_on_exec(listeners: &[SocketAddr]) -> Result<()> {
+    let is_listed =
+        |end: SocketAddr| listeners.iter().any(|it| (it.ip(), it.port()) == (end.ip(), end.port()));
+    for raw in descriptors()? {
+        let ends = [libc::getsockname, libc::getpeername].map(|name| {
+            // SAFETY: the call writes an address that fits the storage, and its length. It fails
+            // if another thread has closed the descriptor.
+            let end = unsafe {
+                SockAddr::try_init(|address, len| match name(raw, address.cast(), len) {
+                    0 => Ok(()),
+                    _ => Err(std::io::Error::last_os_error()),
+                })
+            };
+            end.ok()?.1.as_socket()
+        });
+        if ends.into_iter().flatten().any(is_listed) {
+            // SAFETY: this sets a flag, and touches no memory.
+            unsafe { libc::fcntl(raw, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+    }
+    Ok(())
+}
+
+fn descriptors() -> Result<impl Iterator<Item = RawFd>> {
+    let entries = fs::read_dir("/proc/self/fd").map_err(cannot_find)?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
 }

@@ -18,11 +18,11 @@ use transport_core::{
 
 use crate::{
     bulk::{Bulk, Ways},
-    confine::{Listeners, Scope, neighbourhood},
+    confine::{Listeners, Scope, close_on_exec, neighbourhood},
     frames::Frames,
     installation::{Installation, list, unusable},
     port::Port,
-    settings,
+    restriction, settings,
     ucp::{Context, Lane, Role, Worker},
 };
 
@@ -53,15 +53,17 @@ pub(crate) async fn connect(
     pairing: &mut Pairing<'_>,
 ) -> Result<Arc<dyn Link>> {
     let (runtime, spin) = (pairing.bulk_runtime().clone(), pairing.settings().spin);
-    let (surveyed, started) = (installation.clone(), Instant::now());
-    // A side with no UCX says so before the other has opened anything.
-    blocking(&runtime, move || surveyed.survey().map(drop)).await?;
+    let started = Instant::now();
     let (neighbourhood, only_reads) = (neighbourhood(), settings::only_reads());
     let ours = Greeting { neighbourhood, only_reads, token: random()? };
     let theirs = pairing.exchange_message(&ours).await?;
     let near = ours.neighbourhood.is_some() && ours.neighbourhood == theirs.neighbourhood;
+    if installation.is_restricted && !near {
+        restriction::check_fabric()?;
+    }
     let (scope, closer) = (Scope::new(pairing.local_addr().ip(), near)?, runtime.clone());
-    let context = blocking(&runtime, move || installation.context(&scope)).await?;
+    let opening = installation.clone();
+    let context = blocking(&runtime, move || opening.context(&scope)).await?;
     // Workers listen for anybody, so neither side has any while the other still opens its devices.
     pairing.exchange(&[]).await?;
     let (context, frames, bulk) = blocking(&runtime, move || {
@@ -74,8 +76,9 @@ pub(crate) async fn connect(
     let addresses = pairing.exchange_message(&[frames.address, bulk.address]).await?;
     let (frames_port, bulk_port) = (frames.port, bulk.port);
     let (frames_port, bulk_port, lanes) = blocking(&runtime, move || {
-        frames_port.lock()?.connect(&addresses[0]).map_err(unusable)?;
-        let lanes = bulk_port.lock()?.connect(&addresses[1]).map_err(unusable)?;
+        let unreachable = |error| installation.explain(unusable(error));
+        frames_port.lock()?.connect(&addresses[0]).map_err(unreachable)?;
+        let lanes = bulk_port.lock()?.connect(&addresses[1]).map_err(unreachable)?;
         Ok((frames_port, bulk_port, lanes))
     })
     .await?;
@@ -95,9 +98,15 @@ pub(crate) async fn connect(
         Error::unavailable(format!("UCX did not reach the peer ({})", link.detail()))
             .with_remedy("check the fabric and the firewall, or choose others with UCX_TLS")
     })??;
-    pairing.exchange(&[]).await?;
+    let mut listeners =
+        Vec::from_iter(frames.listeners.addresses().chain(bulk.listeners.addresses()));
+    let their_listeners = pairing.exchange_message(&listeners).await?;
     frames.listeners.seal()?;
     bulk.listeners.seal()?;
+    if !listeners.is_empty() {
+        listeners.extend(their_listeners);
+        blocking(&runtime, move || close_on_exec(&listeners)).await?;
+    }
     tracing::debug!(target: "tensorlane", ?opened, proved = ?started.elapsed(), "UCX connected");
     Ok(Arc::new(link))
 }

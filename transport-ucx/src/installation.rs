@@ -10,8 +10,9 @@ use transport_core::{Code, DeviceType, Error, Result};
 
 use crate::{
     confine::Scope,
+    restriction,
     settings::{self, Options},
-    ucp::{Context, Library, Resource},
+    ucp::{Context, Library, Resource, without_attach},
 };
 
 /// UCX's transports that cannot carry messages to another process, by how their names start.
@@ -22,6 +23,8 @@ const REMEDY: &str = "check UCX_TLS and UCX_NET_DEVICES against what `ucx_info -
 pub(crate) struct Installation {
     /// Set by the program, over the environment.
     pub(crate) chosen: Options,
+    /// Whether it keeps to what is safe without being asked for.
+    pub(crate) is_restricted: bool,
     survey: OnceLock<Result<Survey>>,
     contexts: Mutex<HashMap<Scope, Arc<Context>>>,
 }
@@ -29,22 +32,29 @@ pub(crate) struct Installation {
 pub(crate) struct Survey {
     library: &'static Library,
     resources: Vec<Resource>,
+    is_restricted: bool,
     pub(crate) device_types: Vec<DeviceType>,
 }
 
 impl Installation {
-    pub(crate) fn with(chosen: Options) -> Self {
-        Self { chosen, ..Self::default() }
+    pub(crate) fn with(chosen: Options, is_restricted: bool) -> Self {
+        Self { chosen, is_restricted, ..Self::default() }
     }
 
     /// The first call loads UCX and has it look at the devices, which opens no socket.
     pub(crate) fn survey(&self) -> Result<&Survey> {
         let survey = || {
+            let is_restricted = self.is_restricted;
+            if is_restricted {
+                restriction::check_program()?;
+            }
             let library = Library::get()?;
             let context = self.open(library, Options::new())?;
-            let resources = context.resources()?;
+            let mut resources = context.resources()?;
             check_usable(&resources)?;
-            Ok(Survey { library, resources, device_types: context.device_types()? })
+            resources.retain(|it| self.allows(it));
+            check_usable(&resources).map_err(|error| self.explain(error))?;
+            Ok(Survey { library, resources, is_restricted, device_types: context.device_types()? })
         };
         self.survey.get_or_init(survey).as_ref().map_err(Clone::clone)
     }
@@ -52,7 +62,20 @@ impl Installation {
     /// A context with what the user allows, and of that what `narrowing` leaves.
     fn open(&self, library: &'static Library, narrowing: Options) -> Result<Context> {
         let options = [settings::essentials(), self.chosen.clone(), narrowing].concat();
-        Context::new(library, [&settings::defaults(), &options]).map_err(unusable)
+        let start = || Context::new(library, [&settings::defaults(), &options]);
+        if self.is_restricted { without_attach(start) } else { start() }.map_err(unusable)
+    }
+
+    fn allows(&self, resource: &Resource) -> bool {
+        !self.is_restricted || restriction::allows(resource)
+    }
+
+    /// Adds to why UCX cannot reach a peer that it might if it were asked for.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match self.is_restricted {
+            true => restriction::refusal(format!("{}; {}", error.message(), restriction::NOTE)),
+            false => error,
+        }
     }
 
     pub(crate) fn context(&self, scope: &Scope) -> Result<Arc<Context>> {
@@ -66,11 +89,19 @@ impl Installation {
                 // The interface may have come up since.
                 found = self.open(survey.library, Options::new())?.resources()?;
             }
-            let context = self.open(survey.library, scope.options(&found))?;
+            let mut options = scope.options(&found);
+            if self.is_restricted {
+                options.extend(restriction::options(&found));
+            }
+            let context = self.open(survey.library, options)?;
             let resources = context.resources()?;
-            scope.check(&resources).and_then(|()| check_usable(&resources)).map(|()| context)
+            if let Some(stray) = resources.iter().find(|it| !scope.allows(it) || !self.allows(it)) {
+                let why = format!("UCX cannot be kept from {stray}");
+                return Err(Error::new(Code::FailedPrecondition, why));
+            }
+            check_usable(&resources).map(|()| context)
         };
-        let context = open().map_err(|error| error.context(scope))?;
+        let context = open().map_err(|error| self.explain(error.context(scope)))?;
         Ok(contexts.entry(scope.clone()).or_insert(Arc::new(context)).clone())
     }
 }
@@ -82,7 +113,8 @@ impl Survey {
             true => "device memory is staged",
             false => "takes CUDA memory",
         };
-        format!("UCX {major}.{minor}.{patch} with {}; {memory}", list(&self.resources))
+        let found = format!("UCX {major}.{minor}.{patch} with {}; {memory}", list(&self.resources));
+        if self.is_restricted { format!("{found}; {}", restriction::NOTE) } else { found }
     }
 }
 

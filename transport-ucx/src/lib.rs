@@ -21,6 +21,7 @@ mod fuzzing;
 mod inbox;
 mod installation;
 mod port;
+mod restriction;
 mod settings;
 mod ucp;
 
@@ -38,10 +39,19 @@ use transport_core::{
 use self::installation::Installation;
 
 /// The transport named `ucx`. Workers that are given the same one share its UCX contexts.
+///
+/// Unless it is [restricted](Self::restricted), it uses all that UCX has. UCX's TCP trusts whoever
+/// connects while a link is being made, and its `cma` loosens the process's ptrace policy.
 #[derive(Clone, Default)]
 pub struct Ucx(Arc<Installation>);
 
 impl Ucx {
+    /// What a worker has where its user has not asked for UCX: RDMA fabrics, GPUs and POSIX shared
+    /// memory. It opens no TCP socket, and leaves the ptrace policy alone.
+    pub fn restricted() -> Self {
+        Self(Arc::new(Installation::with(Vec::new(), true)))
+    }
+
     /// Uses these transports of UCX's, in place of `UCX_TLS` and written as that is.
     pub fn transports(self, transports: impl Into<String>) -> Self {
         self.set(&["TLS"], transports.into())
@@ -54,13 +64,15 @@ impl Ucx {
     }
 
     fn set(self, name: &'static [&'static str], value: String) -> Self {
-        Self(Arc::new(Installation::with([&self.0.chosen[..], &[(name, value)]].concat())))
+        let chosen = [&self.0.chosen[..], &[(name, value)]].concat();
+        Self(Arc::new(Installation::with(chosen, self.0.is_restricted)))
     }
 }
 
 impl fmt::Debug for Ucx {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Ucx").field(&self.0.chosen).finish()
+        let Installation { chosen, is_restricted, .. } = &*self.0;
+        f.debug_struct("Ucx").field("chosen", chosen).field("restricted", is_restricted).finish()
     }
 }
 

@@ -54,7 +54,6 @@ impl From<Error> for Failure {
 /// the program and arguments that run it again, if this executable alone does not.
 pub fn main(launcher: Vec<OsString>, arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let Arguments { command, mut options } = Arguments::parse_from(arguments);
-    options.launcher = launcher;
     let level = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG]
         [usize::from(options.verbose).min(2)];
     let filter = tracing_subscriber::filter::Targets::new().with_target("tensorlane", level);
@@ -67,7 +66,9 @@ pub fn main(launcher: Vec<OsString>, arguments: impl IntoIterator<Item = OsStrin
         use tracing_subscriber::prelude::*;
         logs.finish().with(filter).init();
     }
-    let outcome = options.load_secret().map_err(Failure::Usage).and_then(|()| match command {
+    let ready = options.set_launcher(launcher).map_err(Failure::Failed);
+    let ready = ready.and_then(|()| options.load_secret().map_err(Failure::Usage));
+    let outcome = ready.and_then(|()| match command {
         Command::Send(send) => send.run(&options),
         Command::Recv(recv) => recv.run(&options),
         Command::Bench(bench) => bench.run(&options),

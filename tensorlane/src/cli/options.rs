@@ -1,9 +1,10 @@
 //! The options that every command takes, and the worker that they describe.
 
-use std::{ffi::OsString, os::unix::ffi::OsStringExt, path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, Args};
 use tensorlane::{Builder, Code, Error, Result, Worker, WorkerName, block_on};
+use transport_core::Secret;
 
 use super::Failure;
 
@@ -51,27 +52,37 @@ pub(super) fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Options {
+    /// Reads the secret's file, which may be a pipe, once for all workers.
     pub(super) fn load_secret(&mut self) -> Result<()> {
-        let secret = match &self.secret_file {
-            Some(path) => {
-                Some(std::fs::read(path).map_err(|cause| Error::io(path.display(), cause))?)
+        let Some(path) = &self.secret_file else { return Ok(()) };
+        let bytes = std::fs::read(path).map_err(|cause| Error::io(path.display(), cause))?;
+        Secret::new(&bytes).map_err(|error| error.context(path.display()))?;
+        self.secret = Some(bytes);
+        Ok(())
+    }
+
+    /// Keeps how to run the command again, or this executable if `launcher` is empty. Each process
+    /// decides for itself whether UCX was asked for, so that choice goes along.
+    pub(super) fn set_launcher(&mut self, mut launcher: Vec<OsString>) -> Result<()> {
+        if self.transports.iter().any(|name| name == "ucx") {
+            if launcher.is_empty() {
+                let program = std::env::current_exe();
+                launcher
+                    .push(program.map_err(|cause| Error::io("find this program", cause))?.into());
             }
-            None => std::env::var_os("TENSORLANE_SECRET")
-                .filter(|it| !it.is_empty())
-                .map(OsStringExt::into_vec),
-        };
-        // What editors and shells add is no part of it, so that a file and the variable agree.
-        self.secret = secret.map(|bytes| match String::from_utf8(bytes) {
-            Ok(text) => text.trim_start_matches('\u{feff}').trim_ascii().into(),
-            Err(binary) => binary.into_bytes(),
-        });
+            launcher
+                .extend(self.transports.iter().map(|name| format!("--transport={name}").into()));
+        }
+        self.launcher = launcher;
         Ok(())
     }
 
     /// A worker with these options, but for the choice of transports.
     pub(super) fn builder(&self, name: &str) -> Builder {
         let builder = tensorlane::worker(name).encrypt(self.encrypt).insecure(self.insecure);
+        // `bench` names each transport in turn, which is not the user asking for it.
         let builder = builder
+            .naming_only(&self.transports)
             .checksum(self.checksum)
             .settings(|it| it.connect_limit = self.connect_limit.unwrap_or(it.connect_limit));
         // SAFETY: the user has asked for these libraries to be run.

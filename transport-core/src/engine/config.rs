@@ -41,6 +41,9 @@ pub struct Config {
     pub encrypt: bool,
     /// Every transport, in the default order of preference.
     pub transports: Vec<Arc<dyn Transport>>,
+    /// Each replaces the transport with its name wherever the user names that. It may do what is
+    /// not safe enough for a default.
+    pub when_named: Vec<Arc<dyn Transport>>,
     /// The only transports to use, best first.
     pub allowed: Option<Vec<String>>,
     /// The accelerators.
@@ -64,6 +67,7 @@ impl Config {
             insecure: false,
             encrypt: false,
             transports: Vec::new(),
+            when_named: Vec::new(),
             allowed: None,
             devices: Vec::new(),
             copies,
@@ -78,9 +82,20 @@ pub(super) struct Backend {
     pub(super) transport: Arc<dyn Transport>,
     encrypt: bool,
     probe: OnceLock<Result<()>>,
+    /// From [`Config::when_named`].
+    when_named: Option<Box<Self>>,
 }
 
 impl Backend {
+    fn new(transport: &Arc<dyn Transport>, encrypt: bool, when_named: Option<Box<Self>>) -> Self {
+        Self { transport: transport.clone(), encrypt, probe: OnceLock::new(), when_named }
+    }
+
+    /// What serves under this name, by whether this side's user has named it. A peer has no say.
+    pub(super) fn serving(&self, is_named: bool) -> &Self {
+        self.when_named.as_deref().filter(|_| is_named).unwrap_or(self)
+    }
+
     fn probe(&self) -> &Result<()> {
         self.probe.get_or_init(|| {
             self.transport.probe().and_then(|_| {
@@ -111,7 +126,9 @@ impl Backends {
                     transport.name()
                 )));
             }
-            let backend = Backend { transport: transport.clone(), encrypt, probe: OnceLock::new() };
+            let named = config.when_named.iter().find(|it| it.name() == transport.name());
+            let named = named.map(|named| Box::new(Backend::new(named, encrypt, None)));
+            let backend = Backend::new(transport, encrypt, named);
             if for_devices || !transport.is_costly_to_probe() {
                 backend.probe();
             }
@@ -137,7 +154,8 @@ impl Backends {
         if names.is_empty() {
             return Err(Error::invalid("the list of transports is empty").with_remedy(usable()));
         }
-        names.iter().try_for_each(|name| match self.find(name).map(Backend::probe) {
+        let probe = |name: &str| self.find(name).map(|backend| backend.serving(true).probe());
+        names.iter().try_for_each(|name| match probe(name) {
             None => {
                 Err(Error::invalid(format!("there is no transport {name:?}")).with_remedy(usable()))
             }

@@ -125,7 +125,9 @@ impl Engine {
                 _ => Vec::new(),
             },
         };
-        let mut entries: Vec<_> = self.backends.0.iter().map(entry).collect();
+        let is_named = |it: &Backend| chosen.is_some() && rank(it.transport.name()).is_some();
+        let serving = self.backends.0.iter().map(|backend| backend.serving(is_named(backend)));
+        let mut entries: Vec<_> = serving.map(entry).collect();
         entries.sort_by_key(|entry| rank(&entry.name).unwrap_or(usize::MAX));
         Menu { explicit: chosen.is_some(), entries }
     }
@@ -206,8 +208,9 @@ impl Engine {
         if encrypt && !(here.confidential && there.confidential) {
             return Err(cannot_encrypt());
         }
-        let Backend { transport, .. } =
-            self.backends.find(name).ok_or_else(|| Error::invalid("it is unknown"))?;
+        let backend = self.backends.find(name).ok_or_else(|| Error::invalid("it is unknown"))?;
+        // In a user's list, only what is named is usable.
+        let Backend { transport, .. } = backend.serving(ours.explicit);
         Ok((transport, [here.reach(""), there.reach("at the peer: ")]))
     }
 

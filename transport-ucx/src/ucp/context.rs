@@ -83,8 +83,7 @@ impl Context {
         // SAFETY: the context and the stream are live.
         let text =
             printed(|to| unsafe { self.library.ucp.ucp_context_print_info(self.handle, to) })?;
-        let lines = text.lines().filter(|line| line.split_whitespace().nth(1) == Some("resource"));
-        Ok(lines.filter_map(|line| line.split_whitespace().find_map(Resource::parse)).collect())
+        Ok(text.lines().filter_map(Resource::parse_listed).collect())
     }
 
     /// The accelerators whose memory this build of UCX takes, on this host and with these settings.

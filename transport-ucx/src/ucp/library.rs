@@ -4,7 +4,7 @@ use std::{env, ffi::OsString, mem::MaybeUninit, sync::OnceLock};
 
 use libloading::os::unix;
 use parking_lot::{Mutex, RwLock};
-use transport_core::{Code, Error, Result};
+use transport_core::{Code, Error, Result, transport::trusted_variable};
 use ucx_sys as sys;
 
 use super::log;
@@ -50,8 +50,7 @@ impl Library {
                 "install UCX 1.13 or later (Debian: libucx0), or set {PATH_VARIABLE} to its libucp.so.0"
             ))
         };
-        let path = env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
-        let path = path.unwrap_or_else(|| OsString::from("libucp.so.0"));
+        let path = trusted_variable(PATH_VARIABLE).unwrap_or_else(|| OsString::from("libucp.so.0"));
         let before = SIGNALS.map(|(signal, _)| action(signal));
         let flags = libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
         // SAFETY: the user has chosen this library, and its functions are those of UCX's headers.

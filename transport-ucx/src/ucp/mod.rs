@@ -5,6 +5,7 @@ mod library;
 mod log;
 mod mail;
 mod memory;
+mod ptrace;
 mod registration;
 mod resource;
 mod worker;
@@ -19,6 +20,7 @@ pub(crate) use self::{
     library::{Library, at_exit},
     mail::Offer,
     memory::Memory,
+    ptrace::without_attach,
     resource::{Lane, Resource},
     worker::{Role, Worker},
 };

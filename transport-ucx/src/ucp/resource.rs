@@ -7,6 +7,8 @@ use std::fmt;
 pub(crate) struct Resource {
     pub(crate) transport: String,
     pub(crate) device: String,
+    /// Whether it may only help other transports to connect.
+    pub(crate) is_auxiliary: bool,
 }
 
 impl Resource {
@@ -15,9 +17,18 @@ impl Resource {
         self.transport != "tcp" && self.device.contains(':')
     }
 
-    pub(super) fn parse(word: &str) -> Option<Self> {
+    fn parse(word: &str) -> Option<Self> {
         let (transport, device) = word.split_once('/')?;
-        Some(Self { transport: transport.into(), device: device.into() })
+        Some(Self { transport: transport.into(), device: device.into(), is_auxiliary: false })
+    }
+
+    /// Reads a line such as `#  resource 2 :  md 1  dev 1  flags a- ud_verbs/mlx5_0:1`.
+    pub(crate) fn parse_listed(line: &str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        words.nth(1).filter(|word| *word == "resource")?;
+        let flags = words.clone().skip_while(|word| *word != "flags").nth(1);
+        let is_auxiliary = flags.is_some_and(|flags| flags.starts_with('a'));
+        Some(Self { is_auxiliary, ..words.find_map(Self::parse)? })
     }
 }
 
