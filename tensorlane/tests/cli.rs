@@ -3,8 +3,16 @@
 #![cfg(all(feature = "cli", feature = "shm", feature = "tls", feature = "quic"))]
 
 mod command;
+#[path = "cli/output.rs"]
+mod output;
 
-use std::{fs, io::Write, process::Stdio};
+use std::{
+    ffi::OsStr,
+    fs,
+    io::Write,
+    os::unix::ffi::OsStrExt,
+    process::{Command, Stdio},
+};
 
 use self::command::{Listener, Scratch, assert_fails, json_lines, model, run, tensorlane};
 
@@ -99,6 +107,72 @@ fn a_wrong_secret_is_refused_and_the_right_one_still_works() {
     assert!(run(scratch.send(&receiver).arg("--secret-file").arg(file.path())).status.success());
     assert!(receiver.finish().status.success());
     scratch.assert_copied();
+}
+
+#[test]
+fn a_secret_is_the_same_in_a_file_in_the_variable_and_in_a_program() {
+    const SECRET: &str = "sixteen or more bytes";
+    let as_powershell_saves_it = format!("\u{feff}{SECRET}\r\n");
+    let utf16 = Vec::from_iter(as_powershell_saves_it.encode_utf16().flat_map(u16::to_le_bytes));
+    let binary = b" \x80 sixteen bytes or more\n";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (given, saved) in [(format!("{SECRET}\n").as_bytes(), &utf16[..]), (binary, binary)] {
+        let worker = tensorlane::worker("w").secret(given).start().unwrap();
+        let doctor = || tensorlane(&["doctor", "--transport", "tcp", "--to", worker.address()]);
+        assert!(run(doctor().env("TENSORLANE_SECRET", OsStr::from_bytes(given))).status.success());
+        fs::write(&file, saved).unwrap();
+        // The file goes before the variable, which is then not even checked.
+        let mut with_file = doctor();
+        with_file.arg("--secret-file").arg(file.path()).env("TENSORLANE_SECRET", "short");
+        assert!(run(&mut with_file).status.success());
+        assert_fails(&run(doctor().env("TENSORLANE_SECRET", "")), 1, &["has none"]);
+    }
+}
+
+#[test]
+fn a_bad_secret_is_refused_with_where_it_came_from_even_if_insecure() {
+    let scratch = Scratch::new(b"fifteen bytes..\n");
+    let mut recv = scratch.recv();
+    recv.arg("--insecure").env("TENSORLANE_SECRET", " \n");
+    assert_fails(&run(&mut recv), 2, &["TENSORLANE_SECRET", "0 bytes"]);
+    assert_fails(&run(recv.arg("--secret-file").arg(&scratch.input)), 2, &["in.safe", "15 bytes"]);
+}
+
+#[test]
+fn a_set_user_id_program_takes_no_secret_and_no_library_from_its_environment() {
+    let folder = tempfile::tempdir().unwrap();
+    let source =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../integration-tests/tests/plugins/privileged.c");
+    let (library, mut cc) = (folder.path().join("privileged.so"), Command::new("cc"));
+    assert!(cc.args(["-shared", "-fPIC", source, "-o"]).arg(&library).status().unwrap().success());
+    let doctor = |options: &[&str]| {
+        let mut doctor = tensorlane(&[&["doctor", "--json"], options].concat());
+        doctor.env("TENSORLANE_SECRET", "short").env("TENSORLANE_UCX_LIBRARY", "/missing.so");
+        let lines = json_lines(&run(doctor.env("LD_PRELOAD", &library)));
+        lines.into_iter().find(|line| line["transport"] == "ucx").unwrap()
+    };
+    let unasked = doctor(&[]);
+    if cfg!(feature = "ucx") {
+        assert!(unasked["detail"].as_str().unwrap().contains("set-user-ID"), "{unasked}");
+        assert_eq!(doctor(&["--transport", "ucx"])["usable"], true);
+    }
+}
+
+#[test]
+fn bench_shares_its_secret_and_its_choice_of_ucx_with_its_second_process() {
+    let scratch = Scratch::new(b"sixteen or more bytes\n");
+    let transport = if cfg!(feature = "ucx") { "ucx" } else { "tcp" };
+    for from_file in [false, true] {
+        let mut bench =
+            tensorlane(&["bench", "--json", "--seconds", "0.01", "--workload", "pingpong"]);
+        bench.args(["--transport", transport]).env("UCX_TLS", "tcp");
+        bench.env("TENSORLANE_SECRET", "another long secret");
+        if from_file {
+            bench.arg("--secret-file").arg(&scratch.input);
+        }
+        let row = json_lines(&run(&mut bench)).remove(0);
+        assert!(row["transport"] == transport && row["value"].is_f64(), "{row}");
+    }
 }
 
 #[test]
@@ -221,8 +295,8 @@ fn bench_prints_each_transport_beside_its_baselines() {
 fn a_model_moves_over_the_ucx_transports_that_the_user_allows() {
     let scratch = Scratch::new(&model(20 << 20));
     for (tls, picked) in [("posix,cma", "cma/memory"), ("tcp", "tcp/lo")] {
-        let (receiver, options) =
-            (Listener::start(scratch.recv().env("UCX_TLS", tls)), ["--json", "--transport", "ucx"]);
+        let options = ["--json", "--transport", "ucx"];
+        let receiver = Listener::start(scratch.recv().args(options).env("UCX_TLS", tls));
         let mut doctor = tensorlane(&["doctor", "--to", &receiver.address]);
         let route = json_lines(&run(doctor.args(options).env("UCX_TLS", tls))).pop().unwrap();
         assert!(route["detail"].as_str().unwrap().contains(picked), "{route}");
@@ -230,6 +304,25 @@ fn a_model_moves_over_the_ucx_transports_that_the_user_allows() {
         assert!(sent[0]["transport"] == "ucx" && receiver.finish().status.success());
         scratch.assert_copied();
         fs::remove_file(&scratch.output).unwrap();
+    }
+}
+
+#[test]
+#[cfg(feature = "ucx")]
+fn only_the_user_of_a_command_can_ask_for_the_tcp_of_ucx() {
+    let scratch = Scratch::new(&model(8));
+    let receiver = Listener::start(scratch.recv().env("UCX_TLS", "tcp"));
+    let sent = run(scratch.send(&receiver).args(["--transport", "ucx"]));
+    assert_fails(&sent, 1, &["at the peer", "only where `ucx` is named"]);
+
+    let mut bench = tensorlane(&["bench", "--json", "--seconds", "0.01", "--workload", "pingpong"]);
+    let rows = json_lines(&run(bench.env("UCX_TLS", "tcp")));
+    assert!(!rows.is_empty() && rows.iter().all(|row| row["transport"] != "ucx"), "{rows:?}");
+
+    for (options, has_tcp) in [(&[][..], false), (&["--transport", "ucx"], true)] {
+        let lines = json_lines(&run(tensorlane(&["doctor", "--json"]).args(options)));
+        let found = lines.iter().find(|line| line["transport"] == "ucx").unwrap();
+        assert_eq!(found["detail"].as_str().unwrap().contains("tcp/lo"), has_tcp, "{found}");
     }
 }
 

@@ -1,4 +1,9 @@
 //! A file that appears whole or not at all.
+//!
+//! Only the one name changes. A link at that name is replaced and never written through, because
+//! other names may share its file, as the revisions in a Hugging Face cache do.
+
+mod replaced;
 
 use std::{
     fs::{self, File},
@@ -10,6 +15,8 @@ use std::{
 use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use tempfile::TempPath;
 use tensorlane::{Error, Result};
+
+use self::replaced::Replaced;
 
 const PREFIX: &str = ".tensorlane-";
 
@@ -24,35 +31,28 @@ pub(super) struct Output {
 
 impl Output {
     pub(super) fn create(path: &Path) -> Result<Self> {
-        // Through a symbolic link, the file that it names is replaced.
-        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        let existing = fs::metadata(&path).ok();
-        let names_folder =
-            path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.file_name().is_none();
-        if names_folder || existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            return Err(Error::invalid(format!("{} is not a regular file", path.display())));
-        }
-        let folder = path
-            .parent()
-            .filter(|it| !it.as_os_str().is_empty())
-            .unwrap_or(Path::new("."))
-            .to_owned();
-        let open = || -> io::Result<_> {
-            let (file, temporary) = match open_nameless(&folder) {
-                Some(file) => (file, None),
-                None => {
-                    let mut named = tempfile::Builder::new();
-                    let named = named.prefix(PREFIX).permissions(PermissionsExt::from_mode(0o666));
-                    let (file, temporary) = named.tempfile_in(&folder)?.into_parts();
-                    (file, Some(temporary))
-                }
-            };
-            existing
-                .into_iter()
-                .try_for_each(|existing| file.set_permissions(existing.permissions()))?;
-            Ok((file, temporary))
+        let bytes = path.as_os_str().as_encoded_bytes();
+        let name = path.file_name().filter(|name| bytes.ends_with(name.as_encoded_bytes()));
+        let name = name.ok_or_else(|| not_a_file(path))?;
+        let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
+        let folder = fs::canonicalize(folder.unwrap_or(Path::new(".")))
+            .map_err(|cause| cannot_write(path, cause))?;
+        let path = folder.join(name);
+        let replaced = Replaced::at(&path)?;
+        // For a new name, the umask or the folder's default ACL decides, as for any file.
+        let mode = if replaced.is_some() { 0o600 } else { 0o666 };
+        let (file, temporary) = match open_nameless(&folder, mode) {
+            Some(file) => (file, None),
+            None => {
+                let mut named = tempfile::Builder::new();
+                let named = named.prefix(PREFIX).permissions(PermissionsExt::from_mode(mode));
+                let named =
+                    named.tempfile_in(&folder).map_err(|cause| cannot_write(&path, cause))?;
+                let (file, temporary) = named.into_parts();
+                (file, Some(temporary))
+            }
         };
-        let (file, temporary) = open().map_err(|cause| cannot_write(&path, cause))?;
+        replaced.map_or(Ok(()), |replaced| replaced.pass_on(&file, &path))?;
         Ok(Self { file, temporary, path, folder })
     }
 
@@ -78,6 +78,8 @@ impl Output {
         let link = |name: &Path| {
             Ok(rustix::fs::linkat(CWD, proc_path(&file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
         };
+        // The wait for a sender may have been long.
+        Replaced::at(&path)?.map_or(Ok(()), |replaced| replaced.pass_on(&file, &path))?;
         let commit = || {
             file.sync_all()?;
             let temporary = match temporary {
@@ -95,14 +97,18 @@ impl Output {
     }
 }
 
-fn open_nameless(folder: &Path) -> Option<File> {
+fn open_nameless(folder: &Path, mode: u32) -> Option<File> {
     let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
+    let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(mode)).ok()?);
     proc_path(&file).exists().then_some(file)
 }
 
 fn proc_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+fn not_a_file(path: &Path) -> Error {
+    Error::invalid(format!("{} is not a regular file", path.display()))
 }
 
 fn cannot_write(path: &Path, cause: io::Error) -> Error {
