@@ -35,10 +35,19 @@ struct tl_pairing;
 // The receiver exposes, and the sender transfers.
 #define TL_BULK_PUSH 2
 
+// The two ends of a transfer must be memory of one device type, so the host stages any others.
+#define TL_LINK_ONE_TYPE 1
+
+// With `TL_BULK_PUSH`: a destination may be exposed long before its value is sent.
+#define TL_LINK_EXPOSES_AHEAD 2
+
+// The link has a `readable_fd`.
+#define TL_LINK_READABLE 4
+
 // A `send` or a `recv` that returned `TL_AGAIN` may now get further.
 #define TL_EVENT_FRAMES 1
 
-// A transfer has ended, or an exposed destination has all its bytes.
+// A transfer or an `admit` has ended, or an exposed destination has all its bytes.
 #define TL_EVENT_DONE 2
 
 // As `TL_EVENT_DONE`, for a push whose source the kernel may read until the bytes have arrived.
@@ -49,6 +58,10 @@ struct tl_pairing;
 
 // The descriptor for an `expose` that returned `TL_AGAIN`. A failure comes as `TL_EVENT_DONE`.
 #define TL_EVENT_EXPOSED 5
+
+// `probe` loads a large library or opens devices. The host then calls it only when it must, so
+// `connect` may come first, and gives `connect` more time.
+#define TL_TRANSPORT_COSTLY_PROBE 1
 
 // `TL_OK`, `TL_AGAIN`, or an error code from TensorFlow's set. Unknown codes count as errors.
 typedef int32_t tl_status;
@@ -67,8 +80,8 @@ typedef struct tl_text {
   char text[TL_TEXT_SIZE];
 } tl_text;
 
-// What the host offers. Both functions block, and may be called only from within `connect`, on its
-// thread. The two sides must make the same calls in the same order.
+// What the host offers. Both functions block, and may be called only while `connect` runs, one at a
+// time. The two sides must make the same calls in the same order.
 typedef struct tl_host {
   // `sizeof(tl_host)`.
   uint32_t size;
@@ -108,7 +121,8 @@ typedef struct tl_pairing {
   void *handle;
 } tl_pairing;
 
-// What `connect` fills in. The host sets `size`, sets `event_fd` to -1, and zeroes the rest.
+// What `connect` fills in. The host sets `size`, sets `event_fd` to -1, and zeroes the rest. An
+// older host's ends after `detail`, so write the later fields only if `size` covers them.
 typedef struct tl_link {
   // `sizeof(tl_link)`.
   uint32_t size;
@@ -121,6 +135,15 @@ typedef struct tl_link {
   int event_fd;
   // How the link works, in a few words for the route.
   struct tl_text detail;
+  // The most runs that a region may have, or zero for 65,536. The host cuts others into parts.
+  uint64_t max_runs;
+  // The most bytes that the host stages at a time, or zero for no limit of the plugin's.
+  uint64_t max_staged;
+  // `TL_LINK_*`. The first two must be the same on both sides.
+  uint32_t flags;
+  // Readable whenever `recv` with `spinning` has something to return, so that a caller can sleep
+  // on it. The plugin closes it.
+  int readable_fd;
 } tl_link;
 
 // Something that `poll` reports. This struct never grows, and unknown kinds are ignored.
@@ -179,10 +202,11 @@ typedef struct tl_region {
   uint64_t buffer_count;
 } tl_region;
 
-// A transport.
+// A transport. Every field after `release` may be zero.
 //
-// Threads: `probe` and `connect` may run on any thread, and several at once. Calls on one link come
-// from any thread but never overlap, so a link needs no lock. None of those may wait for the peer.
+// Threads: `probe`, `reaches` and `connect` may run on any thread, and several at once. Calls on one
+// link come from any thread, and but for `register_buffer` never overlap, so a link needs no lock.
+// None of those may wait for the peer.
 typedef struct tl_transport {
   // `sizeof(tl_transport)`.
   uint32_t size;
@@ -246,6 +270,31 @@ typedef struct tl_transport {
   // `TL_OK` says that nothing touches its memory any more. `TL_AGAIN` promises
   // `TL_EVENT_RELEASED` soon, whatever the peer does. Null with `TL_BULK_NONE`.
   tl_status (*release)(void *link, uint64_t op);
+  // `TL_TRANSPORT_*`.
+  uint64_t flags;
+  // Whether the bulk path takes the memory of this device of the worker's, in place of
+  // `device_types`. An error says why not. It must not block.
+  tl_status (*reaches)(void *context,
+                       struct tl_bytes device_type,
+                       uint32_t ordinal,
+                       struct tl_text *error);
+  // Writes how the link works now, in place of its `detail`.
+  void (*describe)(void *link, struct tl_text *detail);
+  // Prepares a buffer that will be used again and again, without touching its bytes. It may
+  // block, and may overlap any call on the link but `close`.
+  tl_status (*register_buffer)(void *link, const struct tl_buffer *buffer, struct tl_text *error);
+  // Starts to decide, as operation `op`, whether the link takes `region` as it is; or with a
+  // `descriptor`, whether it can move bytes between `region` and that device memory of the peer's.
+  // It must not touch the region's bytes, and `max_runs` does not apply. `TL_EVENT_DONE` follows.
+  // On any error, that memory is staged. Otherwise as `transfer`.
+  tl_status (*admit)(void *link,
+                     uint64_t op,
+                     const struct tl_bytes *descriptor,
+                     const struct tl_region *region,
+                     struct tl_text *error);
+  // The peer says that it has read all of the source that `op` exposed. An error says that the
+  // memory was not reachable throughout, so that the value does not count as delivered.
+  tl_status (*pulled)(void *link, uint64_t op, struct tl_text *error);
 } tl_transport;
 
 // A local copy between two device types. This struct never grows.

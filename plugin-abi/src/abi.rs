@@ -125,8 +125,8 @@ pub struct tl_pairing {
     pub handle: *mut c_void,
 }
 
-/// What the host offers. Both functions block, and may be called only from within `connect`, on its
-/// thread. The two sides must make the same calls in the same order.
+/// What the host offers. Both functions block, and may be called only while `connect` runs, one at a
+/// time. The two sides must make the same calls in the same order.
 #[repr(C)]
 pub struct tl_host {
     /// `sizeof(tl_host)`.
@@ -156,7 +156,15 @@ pub const TL_BULK_PULL: u32 = 1;
 /// The receiver exposes, and the sender transfers.
 pub const TL_BULK_PUSH: u32 = 2;
 
-/// What `connect` fills in. The host sets `size`, sets `event_fd` to -1, and zeroes the rest.
+/// The two ends of a transfer must be memory of one device type, so the host stages any others.
+pub const TL_LINK_ONE_TYPE: u32 = 1;
+/// With `TL_BULK_PUSH`: a destination may be exposed long before its value is sent.
+pub const TL_LINK_EXPOSES_AHEAD: u32 = 2;
+/// The link has a `readable_fd`.
+pub const TL_LINK_READABLE: u32 = 4;
+
+/// What `connect` fills in. The host sets `size`, sets `event_fd` to -1, and zeroes the rest. An
+/// older host's ends after `detail`, so write the later fields only if `size` covers them.
 #[repr(C)]
 pub struct tl_link {
     /// `sizeof(tl_link)`.
@@ -170,11 +178,20 @@ pub struct tl_link {
     pub event_fd: c_int,
     /// How the link works, in a few words for the route.
     pub detail: tl_text,
+    /// The most runs that a region may have, or zero for 65,536. The host cuts others into parts.
+    pub max_runs: u64,
+    /// The most bytes that the host stages at a time, or zero for no limit of the plugin's.
+    pub max_staged: u64,
+    /// `TL_LINK_*`. The first two must be the same on both sides.
+    pub flags: u32,
+    /// Readable whenever `recv` with `spinning` has something to return, so that a caller can sleep
+    /// on it. The plugin closes it.
+    pub readable_fd: c_int,
 }
 
 /// A `send` or a `recv` that returned `TL_AGAIN` may now get further.
 pub const TL_EVENT_FRAMES: u32 = 1;
-/// A transfer has ended, or an exposed destination has all its bytes.
+/// A transfer or an `admit` has ended, or an exposed destination has all its bytes.
 pub const TL_EVENT_DONE: u32 = 2;
 /// As `TL_EVENT_DONE`, for a push whose source the kernel may read until the bytes have arrived.
 pub const TL_EVENT_LENT: u32 = 3;
@@ -198,10 +215,15 @@ pub struct tl_event {
     pub bytes: tl_bytes,
 }
 
-/// A transport.
+/// `probe` loads a large library or opens devices. The host then calls it only when it must, so
+/// `connect` may come first, and gives `connect` more time.
+pub const TL_TRANSPORT_COSTLY_PROBE: u64 = 1;
+
+/// A transport. Every field after `release` may be zero.
 ///
-/// Threads: `probe` and `connect` may run on any thread, and several at once. Calls on one link come
-/// from any thread but never overlap, so a link needs no lock. None of those may wait for the peer.
+/// Threads: `probe`, `reaches` and `connect` may run on any thread, and several at once. Calls on one
+/// link come from any thread, and but for `register_buffer` never overlap, so a link needs no lock.
+/// None of those may wait for the peer.
 #[repr(C)]
 pub struct tl_transport {
     /// `sizeof(tl_transport)`.
@@ -293,6 +315,46 @@ pub struct tl_transport {
     /// `TL_OK` says that nothing touches its memory any more. `TL_AGAIN` promises
     /// `TL_EVENT_RELEASED` soon, whatever the peer does. Null with `TL_BULK_NONE`.
     pub release: Option<unsafe extern "C" fn(link: *mut c_void, op: u64) -> tl_status>,
+    /// `TL_TRANSPORT_*`.
+    pub flags: u64,
+    /// Whether the bulk path takes the memory of this device of the worker's, in place of
+    /// `device_types`. An error says why not. It must not block.
+    pub reaches: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            device_type: tl_bytes,
+            ordinal: u32,
+            error: *mut tl_text,
+        ) -> tl_status,
+    >,
+    /// Writes how the link works now, in place of its `detail`.
+    pub describe: Option<unsafe extern "C" fn(link: *mut c_void, detail: *mut tl_text)>,
+    /// Prepares a buffer that will be used again and again, without touching its bytes. It may
+    /// block, and may overlap any call on the link but `close`.
+    pub register_buffer: Option<
+        unsafe extern "C" fn(
+            link: *mut c_void,
+            buffer: *const tl_buffer,
+            error: *mut tl_text,
+        ) -> tl_status,
+    >,
+    /// Starts to decide, as operation `op`, whether the link takes `region` as it is; or with a
+    /// `descriptor`, whether it can move bytes between `region` and that device memory of the peer's.
+    /// It must not touch the region's bytes, and `max_runs` does not apply. `TL_EVENT_DONE` follows.
+    /// On any error, that memory is staged. Otherwise as `transfer`.
+    pub admit: Option<
+        unsafe extern "C" fn(
+            link: *mut c_void,
+            op: u64,
+            descriptor: *const tl_bytes,
+            region: *const tl_region,
+            error: *mut tl_text,
+        ) -> tl_status,
+    >,
+    /// The peer says that it has read all of the source that `op` exposed. An error says that the
+    /// memory was not reachable throughout, so that the value does not count as delivered.
+    pub pulled:
+        Option<unsafe extern "C" fn(link: *mut c_void, op: u64, error: *mut tl_text) -> tl_status>,
 }
 
 /// A local copy between two device types. This struct never grows.

@@ -1,8 +1,13 @@
 //! Converting errors and bytes at the boundary, for both of its sides.
 
+use std::any::Any;
+
 use transport_core::{Code, Error, Result};
 
-use crate::abi::{TL_OK, TL_TEXT_SIZE, tl_bytes, tl_status, tl_text};
+use crate::abi::{TL_OK, TL_TEXT_SIZE, tl_bytes, tl_link, tl_status, tl_text};
+
+/// Bounds the arrays that describe a region.
+pub(crate) const MAX_RUNS: usize = 1 << 16;
 
 impl tl_text {
     pub(crate) const EMPTY: Self = Self { text: [0; TL_TEXT_SIZE] };
@@ -22,6 +27,21 @@ impl tl_text {
             self.text.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
         String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned()
     }
+}
+
+impl tl_link {
+    /// As the host hands it to `connect`.
+    pub(crate) const EMPTY: Self = Self {
+        size: size_of::<Self>() as u32,
+        bulk: 0,
+        handle: std::ptr::null_mut(),
+        event_fd: -1,
+        detail: tl_text::EMPTY,
+        max_runs: 0,
+        max_staged: 0,
+        flags: 0,
+        readable_fd: 0,
+    };
 }
 
 impl tl_bytes {
@@ -90,13 +110,16 @@ pub(crate) unsafe fn answer(
 }
 
 pub(crate) fn catching<T>(body: impl FnOnce() -> T) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(|panic| panicked(&*panic))
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(panicked)
 }
 
-pub(crate) fn panicked(panic: &dyn std::any::Any) -> Error {
-    let text = panic
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or(panic.downcast_ref::<&str>().copied());
-    Error::new(Code::Internal, format!("the plugin panicked: {}", text.unwrap_or("no message")))
+pub(crate) fn panicked(panic: Box<dyn Any + Send>) -> Error {
+    let text = panic.downcast::<String>().map(|text| *text);
+    let text = text.or_else(|panic| panic.downcast::<&str>().map(|text| (*text).to_owned()));
+    let text = text.unwrap_or_else(|other| {
+        // Dropping it could panic again, and end a task that has yet to wait for its fence.
+        std::mem::forget(other);
+        "no message".to_owned()
+    });
+    Error::new(Code::Internal, format!("the plugin panicked: {text}"))
 }

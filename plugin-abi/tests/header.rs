@@ -40,10 +40,12 @@ fn version_1_keeps_its_layouts() {
     layout!(tl_host: size 0, exchange 8, sockets 16);
     layout!(tl_pairing: size 0, is_dialer 4, encrypt 8, bulk_threads 12, silence_limit_ms 16,
         local_address 24, peer_address 40, host 56, handle 64);
-    layout!(tl_link: size 0, bulk 4, handle 8, event_fd 16, detail 20);
+    layout!(tl_link: size 0, bulk 4, handle 8, event_fd 16, detail 20, max_runs 536,
+        max_staged 544, flags 552, readable_fd 556);
     layout!(tl_region: size 0, writable 4, len 8, runs 16, run_count 24, buffers 32, buffer_count 40);
     layout!(tl_transport: size 0, confidential 4, name 8, device_types 24, probe 40, connect 48,
-        close 56, send 64, recv 72, poll 80, disarm 88, expose 96, transfer 104, release 112);
+        close 56, send 64, recv 72, poll 80, disarm 88, expose 96, transfer 104, release 112,
+        flags 120, reaches 128, describe 136, register_buffer 144, admit 152, pulled 160);
     layout!(tl_instance: size 0, copy_count 4, context 8, transport 16, copies 24);
     layout!(tl_plugin: size 0, abi_version 4, init 8, start 16, stop 24, destroy 32, forget 40);
 }
@@ -54,6 +56,8 @@ fn version_1_keeps_its_numbers() {
     let flags =
         [TL_BUFFER_ON_HOST, TL_BUFFER_NIC_COMPATIBLE, TL_BUFFER_REGISTERED, TL_BUFFER_WRITABLE];
     assert_eq!(flags, [1, 2, 4, 8]);
+    assert_eq!([TL_LINK_ONE_TYPE, TL_LINK_EXPOSES_AHEAD, TL_LINK_READABLE], [1, 2, 4]);
+    assert_eq!(TL_TRANSPORT_COSTLY_PROBE, 1);
     let events =
         [TL_EVENT_FRAMES, TL_EVENT_DONE, TL_EVENT_LENT, TL_EVENT_RELEASED, TL_EVENT_EXPOSED];
     assert_eq!(events, [1, 2, 3, 4, 5]);

@@ -1,6 +1,9 @@
 //! Loading plugins, their life cycle, their panics, and the conformance runner.
 
+mod exported;
+
 use std::{
+    cell::Cell,
     fs,
     path::PathBuf,
     process::Command,
@@ -10,7 +13,7 @@ use std::{
 
 use integration_tests::data::{assert_pattern, blank, bytes, eventually, fill};
 use tensorlane::{
-    Builder, Code, DType, DeviceId, Region, Result, Tcp, async_trait, block_on,
+    Builder, Code, DType, Device, DeviceId, Region, Result, Tcp, async_trait, block_on,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
     worker,
 };
@@ -134,10 +137,35 @@ fn a_plugin_that_cannot_connect_loses_with_its_reason() {
     );
 }
 
+#[tokio::test]
+async fn safe_code_cannot_have_a_copy_function_write_where_it_must_not() {
+    let built = Built::fixture(&[]);
+    // SAFETY: it is our own fixture.
+    let function =
+        unsafe { plugin_abi::Plugin::load(&built.library) }.unwrap().copies.remove(0).function;
+    let on_device = integration_tests::device::blank(64);
+    for dst in
+        [Region::destination(blank(8)), Region::source(blank(64)), Region::destination(on_device)]
+    {
+        let copy =
+            function.copy(Region::source(blank(64)).unwrap(), dst.unwrap(), Default::default());
+        assert_eq!(copy.await.unwrap_err().code(), Code::InvalidArgument);
+    }
+    assert_eq!(built.log(), ["init"]);
+}
+
 #[test]
 fn events_of_unknown_kinds_are_ignored() {
+    assert_carries_a_value(&Built::new("integration-tests/tests/plugins/later.c", &[]));
+}
+
+#[test]
+fn a_plugin_that_was_built_for_the_first_release_still_works() {
+    assert_carries_a_value(&Built::new("integration-tests/tests/plugins/first.c", &[]));
+}
+
+fn assert_carries_a_value(built: &Built) {
     const LEN: usize = 1 << 20;
-    let built = Built::new("integration-tests/tests/plugins/later.c", &[]);
     let [a, b] = ["a", "b"].map(|name| built.worker(name).start().unwrap());
     a.add_peer("b", b.address()).unwrap();
     let delivery = a.send("b", "k", bytes(LEN, 1)).unwrap();
@@ -162,10 +190,48 @@ fn pass(method: &str) {
     }
 }
 
+/// A program exports only one transport, so this stands for the one that a test loads.
+struct Chosen(Arc<dyn Transport>);
+
+thread_local!(static CHOSEN: Cell<Option<Arc<dyn Transport>>> = const { Cell::new(None) });
+
 plugin_abi::export!({
-    pass("init");
-    Panicky(Tcp::default())
+    let chosen = CHOSEN.take().unwrap();
+    if chosen.name() == "panicky" {
+        pass("init");
+    }
+    Chosen(chosen)
 });
+
+/// `transport`, from the other side of the ABI.
+fn load(transport: Arc<dyn Transport>) -> Result<Arc<dyn Transport>> {
+    CHOSEN.set(Some(transport));
+    // SAFETY: the entry point is the macro's.
+    unsafe { plugin_abi::Plugin::from_entry(tensorlane_plugin) }.map(|it| it.transport.unwrap())
+}
+
+#[async_trait]
+impl Transport for Chosen {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn probe(&self) -> Result<String> {
+        self.0.probe()
+    }
+
+    fn is_costly_to_probe(&self) -> bool {
+        self.0.is_costly_to_probe()
+    }
+
+    fn reaches(&self, device: &dyn Device) -> Result<()> {
+        self.0.reaches(device)
+    }
+
+    async fn connect(&self, pairing: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
+        self.0.connect(pairing).await
+    }
+}
 
 #[async_trait]
 impl Transport for Panicky<Tcp> {
@@ -244,10 +310,7 @@ impl Drop for PanickyExposure {
 
 #[test]
 fn a_panic_in_an_exported_transport_never_crosses_the_boundary() {
-    let load = || {
-        // SAFETY: the entry point is the macro's.
-        unsafe { plugin_abi::Plugin::from_entry(tensorlane_plugin) }.map(|it| it.transport.unwrap())
-    };
+    let load = || load(Arc::new(Panicky(Tcp::default())));
     for method in ["init", "probe", "connect", "send", "recv", "expose", "push", "release"] {
         *PANIC_IN.lock().unwrap() = method;
         let attempt = || {

@@ -2,6 +2,7 @@
 //!
 //! Every function here rests on the host keeping the contract in the header.
 
+mod device;
 mod link;
 
 use std::{
@@ -20,6 +21,7 @@ use transport_core::{
     transport::{Handshake, Pairing, Terms, Transport, views_of_runs},
 };
 
+use self::device::HostDevice;
 use crate::{
     abi::*,
     marshal::{answer, catching, checked, slice},
@@ -66,7 +68,9 @@ unsafe extern "C" fn init(filled: *mut tl_instance, error: *mut tl_text) -> tl_s
             confidential: transport.is_confidential().into(),
             name: tl_bytes::of(strings[0].as_bytes()),
             device_types: tl_bytes::of(strings[1].as_bytes()),
+            flags: if transport.is_costly_to_probe() { TL_TRANSPORT_COSTLY_PROBE } else { 0 },
             probe: Some(probe),
+            reaches: Some(reaches),
             connect: Some(connect),
             ..link::FUNCTIONS
         };
@@ -126,6 +130,21 @@ unsafe extern "C" fn probe(context: *mut c_void, text: *mut tl_text) -> tl_statu
     }
 }
 
+unsafe extern "C" fn reaches(
+    context: *mut c_void,
+    device_type: tl_bytes,
+    ordinal: u32,
+    error: *mut tl_text,
+) -> tl_status {
+    // SAFETY: the host passes a live context, valid bytes and a buffer.
+    unsafe {
+        answer(error, || {
+            let device = HostDevice(DeviceId::new(device_type.text().parse()?, ordinal));
+            instance(context).transport.reaches(&device).map(|()| TL_OK)
+        })
+    }
+}
+
 unsafe extern "C" fn connect(
     context: *mut c_void,
     pairing: *const tl_pairing,
@@ -133,7 +152,7 @@ unsafe extern "C" fn connect(
     error: *mut tl_text,
 ) -> tl_status {
     // SAFETY: the host passes a live context, which outlives its links, and valid pointers.
-    unsafe { answer(error, || instance(context).connect(&*pairing, &mut *link).map(|()| TL_OK)) }
+    unsafe { answer(error, || instance(context).connect(&*pairing, link).map(|()| TL_OK)) }
 }
 
 impl Instance {
@@ -155,7 +174,7 @@ impl Instance {
         Ok(runtimes.each_ref().map(|runtime| runtime.handle().clone()))
     }
 
-    unsafe fn connect(&'static self, pairing: &tl_pairing, link: &mut tl_link) -> Result<()> {
+    unsafe fn connect(&'static self, pairing: &tl_pairing, link: *mut tl_link) -> Result<()> {
         // SAFETY: the pairing is valid during this call.
         let [local, peer] =
             [pairing.local_address, pairing.peer_address].map(|it| unsafe { it.text() }.parse());
@@ -163,6 +182,9 @@ impl Instance {
         settings.bulk_threads = pairing.bulk_threads as usize;
         settings.silence_limit = Duration::from_millis(pairing.silence_limit_ms);
         let (runtimes, limit) = (self.runtimes(settings.bulk_threads)?, settings.silence_limit);
+        // As the host allows a costly transport.
+        let limit =
+            if self.transport.is_costly_to_probe() { limit.saturating_mul(3) } else { limit };
         let is_dialer = pairing.is_dialer != 0;
         let local_addr: std::net::SocketAddr = local.map_err(Error::protocol)?;
         let terms = Terms {
@@ -186,12 +208,27 @@ impl Instance {
             )
             .await
         });
-        link::open(
-            self,
-            connected.map_err(|_| Error::unavailable("it did not connect in time"))??,
-            runtimes,
-            link,
-        )
+        let connected =
+            connected.map_err(|_| Error::unavailable("it did not connect in time"))??;
+        // SAFETY: `link` is the host's, for this call.
+        unsafe { link::open(self, connected, runtimes, link) }
+    }
+
+    /// The host's allocation, as the same buffer each time.
+    unsafe fn buffer(&self, it: &tl_buffer) -> Result<Buffer> {
+        // SAFETY: the description is valid during this call.
+        let device = DeviceId::new(unsafe { it.device_type.text() }.parse()?, it.ordinal);
+        let writable = it.flags & TL_BUFFER_WRITABLE != 0;
+        // SAFETY: the memory is valid until `forget`, where this goes. Transports touch it only
+        // through regions, which the host has lent.
+        let wrap =
+            || unsafe { Buffer::from_raw(it.address, it.len as usize, device, writable, ()) };
+        let buffer = self.buffers.lock().entry(it.id).or_insert_with(wrap).clone();
+        buffer.set_nic_compatible(it.flags & TL_BUFFER_NIC_COMPATIBLE != 0);
+        if it.flags & TL_BUFFER_REGISTERED != 0 {
+            buffer.mark_registered();
+        }
+        Ok(buffer)
     }
 
     /// The runs of the host's region, as a value.
@@ -200,30 +237,9 @@ impl Instance {
         let (buffers, runs) = unsafe {
             (slice(region.buffers, region.buffer_count), slice(region.runs, region.run_count))
         };
-        let mut known = self.buffers.lock();
-        let buffers = buffers.iter().map(|it| {
-            // SAFETY: as above.
-            let device = DeviceId::new(unsafe { it.device_type.text() }.parse()?, it.ordinal);
-            // SAFETY: the memory is valid until `forget`, where this goes. Transports touch it only
-            // through regions, which the host has lent.
-            let wrap = || unsafe {
-                Buffer::from_raw(
-                    it.address,
-                    it.len as usize,
-                    device,
-                    it.flags & TL_BUFFER_WRITABLE != 0,
-                    (),
-                )
-            };
-            let buffer = known.entry(it.id).or_insert_with(wrap).clone();
-            buffer.set_nic_compatible(it.flags & TL_BUFFER_NIC_COMPATIBLE != 0);
-            if it.flags & TL_BUFFER_REGISTERED != 0 {
-                buffer.mark_registered();
-            }
-            Ok(buffer)
-        });
+        // SAFETY: as above.
+        let buffers = buffers.iter().map(|it| unsafe { self.buffer(it) });
         let buffers = buffers.collect::<Result<Vec<_>>>()?;
-        drop(known);
         let mut tensors = Vec::new();
         for alike in runs.chunk_by(|a, b| (a.buffer, a.len) == (b.buffer, b.len)) {
             let buffer = &buffers[alike[0].buffer as usize];
@@ -237,7 +253,8 @@ impl Instance {
 
 struct ThroughHost<'a>(&'a tl_host, &'a tl_pairing);
 
-// SAFETY: it lives within one `block_on`, on the thread of `connect`.
+// SAFETY: it lives within the call of `connect`, and the host's functions take calls from any thread
+// that do not overlap.
 unsafe impl Send for ThroughHost<'_> {}
 // SAFETY: as above; its methods also take `&mut self`.
 unsafe impl Sync for ThroughHost<'_> {}
@@ -254,10 +271,11 @@ impl Handshake for ThroughHost<'_> {
     }
 
     async fn sockets(&mut self, count: usize) -> Result<Vec<TcpStream>> {
+        let asked = u32::try_from(count).map_err(|_| Error::invalid("too many sockets"))?;
         let mut sockets = vec![-1; count];
         // SAFETY: we are within `connect`, and on success own `count` new sockets.
         unsafe {
-            checked(|error| (self.0.sockets)(self.1, count as u32, sockets.as_mut_ptr(), error))?;
+            checked(|error| (self.0.sockets)(self.1, asked, sockets.as_mut_ptr(), error))?;
             Ok(sockets.into_iter().map(|socket| TcpStream::from_raw_fd(socket)).collect())
         }
     }

@@ -1,17 +1,20 @@
 //! A plugin's transport. Its `connect` blocks on a thread of its own, and asks for each step of the
 //! handshake from the task that has the pairing.
 
-use std::{ffi::c_int, net::TcpStream, os::fd::IntoRawFd, sync::Arc};
+use std::{ffi::c_int, mem::offset_of, net::TcpStream, os::fd::IntoRawFd, sync::Arc};
 
 use tokio::sync::{mpsc, oneshot};
 use transport_core::{
-    DeviceType, Error, Result, async_trait,
+    Code, Device, DeviceId, DeviceType, Error, Result, async_trait,
     transport::{Link, Pairing, Transport},
 };
 
 use super::{Instance, malformed, port::Port, sized};
 use crate::{
-    abi::{TL_OK, tl_bytes, tl_host, tl_link, tl_pairing, tl_status, tl_text, tl_transport},
+    abi::{
+        TL_OK, TL_TRANSPORT_COSTLY_PROBE, tl_bytes, tl_host, tl_link, tl_pairing, tl_status,
+        tl_text, tl_transport,
+    },
     marshal::{answer, checked, to_error},
 };
 
@@ -21,27 +24,47 @@ static HOST: tl_host = tl_host { size: size_of::<tl_host>() as u32, exchange, so
 #[derive(Clone)]
 pub(super) struct Functions {
     pub(super) instance: Arc<Instance>,
-    table: *const tl_transport,
+    table: Arc<Table>,
+    device_types: Arc<[DeviceType]>,
 }
 
-// SAFETY: the table never changes.
-unsafe impl Send for Functions {}
+struct Table(tl_transport);
+
+// SAFETY: the table never changes, nor does the text that it points to.
+unsafe impl Send for Table {}
 // SAFETY: as above.
-unsafe impl Sync for Functions {}
+unsafe impl Sync for Table {}
 
 impl std::ops::Deref for Functions {
     type Target = tl_transport;
 
     fn deref(&self) -> &tl_transport {
-        // SAFETY: its size was checked, and it is valid while the instance lives.
-        unsafe { &*self.table }
+        &self.table.0
+    }
+}
+
+impl Functions {
+    /// Whether the bulk path takes the memory of `device`.
+    pub(super) fn check_reach(&self, device: &DeviceId) -> Result<()> {
+        let (device_type, context) = (device.device_type(), self.instance.context);
+        let name = tl_bytes::of(device_type.as_str().as_bytes());
+        match self.reaches {
+            Some(reaches) => {
+                // SAFETY: the context is the instance's, and the name outlives the call.
+                checked(|error| unsafe { reaches(context, name, device.ordinal(), error) })
+            }
+            None if self.device_types.contains(device_type) => Ok(()),
+            None => {
+                let why = format!("it cannot reach {device_type} memory");
+                Err(Error::new(Code::FailedPrecondition, why))
+            }
+        }
     }
 }
 
 pub(super) struct PluginTransport {
     functions: Functions,
     name: String,
-    device_types: Vec<DeviceType>,
 }
 
 impl PluginTransport {
@@ -50,8 +73,9 @@ impl PluginTransport {
     pub(super) unsafe fn new(instance: Arc<Instance>, table: *const tl_transport) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (it, name, types) = unsafe {
-            let it = sized(table, "tl_transport")?;
-            (it, it.name.text(), it.device_types.text())
+            let it = sized(table, offset_of!(tl_transport, flags), "tl_transport")?;
+            let (name, types) = (it.name.text(), it.device_types.text());
+            (it, name, types)
         };
         let required = [
             ("name", !name.is_empty()),
@@ -66,7 +90,10 @@ impl PluginTransport {
         }
         let types = types.split(',').filter(|name| !name.is_empty()).map(str::parse);
         let device_types = [Ok(DeviceType::CPU)].into_iter().chain(types).collect::<Result<_>>()?;
-        Ok(Self { functions: Functions { instance, table }, name, device_types })
+        Ok(Self {
+            functions: Functions { instance, table: Arc::new(Table(it)), device_types },
+            name,
+        })
     }
 }
 
@@ -90,7 +117,15 @@ impl Transport for PluginTransport {
     }
 
     fn device_types(&self) -> Vec<DeviceType> {
-        self.device_types.clone()
+        self.functions.device_types.to_vec()
+    }
+
+    fn is_costly_to_probe(&self) -> bool {
+        self.functions.flags & TL_TRANSPORT_COSTLY_PROBE != 0
+    }
+
+    fn reaches(&self, device: &dyn Device) -> Result<()> {
+        self.functions.check_reach(&device.id())
     }
 
     fn is_confidential(&self) -> bool {
@@ -120,8 +155,7 @@ impl Transport for PluginTransport {
                 host: &raw const HOST,
                 handle: (&raw mut asker).cast(),
             };
-            let (size, handle) = (size_of::<tl_link>() as u32, std::ptr::null_mut());
-            let mut link = tl_link { size, bulk: 0, handle, event_fd: -1, detail: tl_text::EMPTY };
+            let mut link = tl_link::EMPTY;
             let connect =
                 functions.connect.ok_or_else(|| malformed("its transport has no `connect`"))?;
             // SAFETY: everything passed outlives the call.
@@ -167,7 +201,7 @@ unsafe extern "C" fn exchange(
     theirs: *mut tl_bytes,
     error: *mut tl_text,
 ) -> tl_status {
-    // SAFETY: the plugin passes the pairing that it was given, on that thread, and valid pointers.
+    // SAFETY: the plugin passes the pairing that it was given, one call at a time, and valid pointers.
     unsafe {
         answer(error, || {
             let (asker, ours) = (&mut *(*pairing).handle.cast::<Asker>(), ours.get().to_vec());

@@ -9,6 +9,7 @@ mod region;
 
 use std::{
     ffi::c_void,
+    mem::MaybeUninit,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
@@ -16,7 +17,7 @@ use std::{
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use transport_core::{
     Code, CopyFunction, CopyOptions, DeviceType, Error, Region, Result, async_trait,
-    transport::Transport,
+    transport::{Transport, trusted_variable},
 };
 
 use self::{connect::PluginTransport, region::Lent};
@@ -70,9 +71,7 @@ impl Plugin {
     /// The paths in `TENSORLANE_PLUGINS`, unless the program runs with privileges that its user
     /// does not have.
     pub fn paths_from_environment() -> Vec<PathBuf> {
-        // SAFETY: this only reads a number.
-        let trusted = unsafe { libc::getauxval(libc::AT_SECURE) } == 0;
-        let paths = std::env::var_os("TENSORLANE_PLUGINS").filter(|_| trusted).unwrap_or_default();
+        let paths = trusted_variable("TENSORLANE_PLUGINS").unwrap_or_default();
         std::env::split_paths(&paths).filter(|path| !path.as_os_str().is_empty()).collect()
     }
 
@@ -105,8 +104,10 @@ impl Plugin {
                 // SAFETY: as above.
                 let [src, dst] = [entry.src, entry.dst].map(|name| unsafe { name.text() }.parse());
                 let copy = entry.copy.ok_or_else(|| malformed("a copy function is null"))?;
-                let function = Arc::new(Copier { instance: instance.clone(), copy });
-                Ok(PluginCopy { src: src?, dst: dst?, replaces: entry.replaces != 0, function })
+                let (src, dst): (DeviceType, DeviceType) = (src?, dst?);
+                let types = [src.clone(), dst.clone()];
+                let function = Arc::new(Copier { instance: instance.clone(), types, copy });
+                Ok(PluginCopy { src, dst, replaces: entry.replaces != 0, function })
             });
         let copies = copies.collect::<Result<_>>()?;
         let transport = match filled.transport.is_null() {
@@ -124,15 +125,25 @@ fn malformed(why: impl Into<String>) -> Error {
     Error::new(Code::FailedPrecondition, why)
 }
 
-/// A table that starts with its size, if that is enough for all the fields that we know.
-unsafe fn sized<'a, T>(table: *const T, what: &str) -> Result<&'a T> {
-    // SAFETY: every table starts with its size, and is that large.
-    match unsafe { table.cast::<u32>().read() } as usize {
-        // SAFETY: as above.
-        size if size >= size_of::<T>() => Ok(unsafe { &*table }),
-        size => {
-            Err(malformed(format!("its {what} has a size of {size}, and not {}", size_of::<T>())))
-        }
+/// A copy of a table that starts with its size, which must cover the `required` bytes. The fields
+/// that it lacks are zero.
+///
+/// # Safety
+/// `table` must be valid for its size, and zero a valid value of each field.
+unsafe fn sized<T>(table: *const T, required: usize, what: &str) -> Result<T> {
+    // SAFETY: the caller's promise.
+    let size = unsafe { table.cast::<u32>().read() } as usize;
+    if size < required {
+        return Err(malformed(format!("its {what} has a size of {size}, and not {required}")));
+    }
+    // No field is taken in part.
+    let (mut copy, len) = (MaybeUninit::<T>::zeroed(), size.min(size_of::<T>()) / align_of::<T>());
+    // SAFETY: the caller's promise.
+    unsafe {
+        copy.as_mut_ptr()
+            .cast::<u8>()
+            .copy_from_nonoverlapping(table.cast(), len * align_of::<T>());
+        Ok(copy.assume_init())
     }
 }
 
@@ -148,7 +159,7 @@ unsafe fn open(path: &Path) -> Result<Entry> {
         .map_err(|_| malformed("it does not export the symbol `tensorlane_plugin`"))
 }
 
-unsafe fn table_of(entry: Entry) -> Result<&'static tl_plugin> {
+unsafe fn table_of(entry: Entry) -> Result<tl_plugin> {
     // SAFETY: the promise made to `load`.
     let table = unsafe { entry(TL_ABI_VERSION) };
     if table.is_null() {
@@ -157,7 +168,7 @@ unsafe fn table_of(entry: Entry) -> Result<&'static tl_plugin> {
     // SAFETY: in every version, the table starts with its size and its version.
     match unsafe { table.cast::<u32>().add(1).read() } {
         // SAFETY: the table is static.
-        TL_ABI_VERSION => unsafe { sized(table, "tl_plugin") },
+        TL_ABI_VERSION => unsafe { sized(table, size_of::<tl_plugin>(), "tl_plugin") },
         other => Err(malformed(format!(
             "it is for plugin ABI version {other}, and this is {TL_ABI_VERSION}"
         ))
@@ -166,7 +177,7 @@ unsafe fn table_of(entry: Entry) -> Result<&'static tl_plugin> {
 }
 
 struct Instance {
-    table: &'static tl_plugin,
+    table: tl_plugin,
     context: *mut c_void,
     started: OnceLock<Result<()>>,
 }
@@ -204,6 +215,8 @@ impl Drop for Instance {
 
 struct Copier {
     instance: Arc<Instance>,
+    /// Of the source, and of the destination.
+    types: [DeviceType; 2],
     copy: unsafe extern "C" fn(
         *mut c_void,
         *const tl_region,
@@ -217,6 +230,25 @@ struct Copier {
 #[async_trait]
 impl CopyFunction for Copier {
     async fn copy(&self, src: Region, dst: Region, options: CopyOptions) -> Result<()> {
+        // The plugin relies on all this, and any safe code can call here.
+        let lies_on = |region: &Region, of: &DeviceType| {
+            region
+                .first_device()
+                .is_none_or(|(it, len)| it.device_type() == of && len == region.len())
+        };
+        let [from, to] = &self.types;
+        if src.len() != dst.len()
+            || !dst.is_writable()
+            || !lies_on(&src, from)
+            || !lies_on(&dst, to)
+        {
+            return Err(Error::invalid(format!(
+                "it copies from one {from} device to a destination of that length on one {to} device"
+            )));
+        }
+        if src.is_empty() {
+            return Ok(());
+        }
         let (instance, copy) = (self.instance.clone(), self.copy);
         // The thread owns the regions, so dropping this future fences nothing early.
         let copied = tokio::task::spawn_blocking(move || {

@@ -79,7 +79,8 @@ impl Drop for Known {
     }
 }
 
-fn describe(buffer: &Buffer, instance: &Arc<Instance>) -> Result<tl_buffer> {
+/// The description borrows from `buffer`.
+pub(super) fn describe(buffer: &Buffer, instance: &Arc<Instance>) -> Result<tl_buffer> {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
     // The weak reference keeps the instance's address from being reused as a slot.
     let known = buffer.attachment(Arc::as_ptr(instance).addr() as u64, || {

@@ -4,15 +4,16 @@ use std::{ffi::c_void, sync::Arc};
 
 use tokio::sync::mpsc;
 use transport_core::{
-    Error, Region, Result, async_trait,
+    Buffer, Error, Region, Result, async_trait,
     transport::{Direction, Exposure, MemoryManager, Pushed},
 };
 
 use super::{Port, present};
-use crate::{abi::*, host::region::Lent, marshal::to_error};
-
-/// Bounds the arrays that describe a region.
-const MAX_RUNS: usize = 1 << 16;
+use crate::{
+    abi::*,
+    host::region::{Lent, describe},
+    marshal::{MAX_RUNS, checked, to_error},
+};
 
 /// An event's kind and bytes.
 type Report = Result<(u32, Vec<u8>)>;
@@ -38,6 +39,7 @@ struct Operation {
     op: u64,
     reports: mpsc::Receiver<Report>,
     descriptor: Option<Vec<u8>>,
+    is_source: bool,
 }
 
 impl Port {
@@ -47,8 +49,8 @@ impl Port {
         region: Region,
         call: impl FnOnce(*mut c_void, u64, *const tl_region, *mut tl_text) -> (tl_status, Vec<u8>),
     ) -> Result<Operation> {
-        let (port, region) =
-            (present(self.me.upgrade())?, Lent::new(region, &self.functions.instance)?);
+        let (port, is_source) = (present(self.me.upgrade())?, !region.is_writable());
+        let region = Lent::new(region, &self.functions.instance)?;
         // An operation has two events at the most, and then its release.
         let (mut state, (sender, reports), mut text) =
             (self.state.lock(), mpsc::channel(2), tl_text::EMPTY);
@@ -61,7 +63,53 @@ impl Port {
         };
         state.operations.insert(op, Running { _region: region, reports: sender });
         self.kick.notify_one();
-        Ok(Operation { port, op, reports, descriptor })
+        Ok(Operation { port, op, reports, descriptor, is_source })
+    }
+
+    /// Refuses what the header promises that a plugin never gets, since any safe code can call here.
+    fn check(&self, region: &Region, must_be_writable: bool, most_runs: usize) -> Result<()> {
+        let may_have_more = region.len() / region.mean_run_len().max(1) > most_runs;
+        if region.is_empty()
+            || region.is_writable() != must_be_writable
+            || may_have_more && region.runs().nth(most_runs).is_some()
+        {
+            let role = if must_be_writable { "destination" } else { "source" };
+            return Err(Error::invalid(format!("it takes a {role} of 1 to {most_runs} runs here")));
+        }
+        let mut rest = region.clone();
+        while !rest.is_host()
+            && let Some((device, len)) = rest.first_device()
+        {
+            if !device.is_host() {
+                self.functions.check_reach(device)?;
+            }
+            rest = rest.slice(len..rest.len());
+        }
+        Ok(())
+    }
+
+    /// A link that has closed refuses nothing: the transfer fails, and starts over on the next.
+    fn refusal(&self, why: Error) -> Result<()> {
+        if self.state.lock().handle.is_ok() { Err(why) } else { Ok(()) }
+    }
+
+    /// Asks about `region`, in as many parts as it takes to describe it.
+    async fn ask(&self, descriptor: Option<&[u8]>, region: &Region) -> Result<()> {
+        let Some(admit) = self.functions.admit else { return Ok(()) };
+        let mut rest = region.clone();
+        while !rest.is_empty() {
+            let len = rest.runs().take(MAX_RUNS).map(|run| run.len).sum();
+            let part = rest.slice(0..len);
+            let mut operation = self.begin(part, |link, op, region, error| {
+                let descriptor = descriptor.map(tl_bytes::of);
+                let descriptor = descriptor.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+                // SAFETY: `begin` passes an open link under its lock, and keeps the region.
+                (unsafe { admit(link, op, descriptor, region, error) }, Vec::new())
+            })?;
+            operation.next(&[TL_EVENT_DONE]).await?;
+            rest = rest.slice(len..rest.len());
+        }
+        Ok(())
     }
 
     async fn transfer(
@@ -72,6 +120,7 @@ impl Port {
         may_lend: bool,
     ) -> Result<Pushed> {
         let transfer = present(self.functions.transfer)?;
+        self.check(&region, self.direction() == Direction::Pull, self.max_runs)?;
         let mut operation = self.begin(region, |link, op, region, error| {
             let (descriptor, offset) = (tl_bytes::of(descriptor), offset as u64);
             // SAFETY: `begin` passes an open link under its lock, and keeps the region.
@@ -92,7 +141,42 @@ impl MemoryManager for Port {
     }
 
     fn max_runs(&self) -> usize {
-        MAX_RUNS
+        self.max_runs
+    }
+
+    fn max_staged(&self) -> usize {
+        self.max_staged
+    }
+
+    fn exposes_ahead(&self) -> bool {
+        self.flags & TL_LINK_EXPOSES_AHEAD != 0
+    }
+
+    fn mixes_types(&self) -> bool {
+        self.flags & TL_LINK_ONE_TYPE == 0
+    }
+
+    fn register(&self, buffer: &Buffer) -> Result<()> {
+        let _open = self.registering.read();
+        let link = self.state.lock().handle.clone();
+        // The link that replaces a closed one copes with memory that it has not seen.
+        let (Ok(link), Some(register)) = (link, self.functions.register_buffer) else {
+            return Ok(());
+        };
+        if !buffer.device().is_host() {
+            self.functions.check_reach(buffer.device())?;
+        }
+        let described = describe(buffer, &self.functions.instance)?;
+        // SAFETY: the link is not closed while we hold `registering`, and the buffer outlives the call.
+        checked(|error| unsafe { register(link, &raw const described, error) })
+    }
+
+    async fn admit(&self, region: &Region) -> Result<()> {
+        self.ask(None, region).await.or_else(|why| self.refusal(why))
+    }
+
+    async fn admit_exposed(&self, descriptor: &[u8], local: &Region) -> Result<()> {
+        self.ask(Some(descriptor), local).await.or_else(|why| self.refusal(why))
     }
 
     async fn failure(&self) -> Error {
@@ -102,6 +186,7 @@ impl MemoryManager for Port {
 
     async fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {
         let expose = present(self.functions.expose)?;
+        self.check(&region, self.direction() == Direction::Push, self.max_runs)?;
         let mut operation = self.begin(region, |link, op, region, error| {
             let mut descriptor = tl_bytes::EMPTY;
             // SAFETY: as in `transfer`. The descriptor is valid while we have the lock.
@@ -150,6 +235,16 @@ impl Operation {
 impl Exposure for Operation {
     fn descriptor(&self) -> &[u8] {
         self.descriptor.as_deref().unwrap_or_default()
+    }
+
+    fn pulled(&mut self) -> Result<()> {
+        let Some(pulled) = self.port.functions.pulled.filter(|_| self.is_source) else {
+            return Ok(());
+        };
+        let state = self.port.state.lock();
+        let link = state.handle.clone()?;
+        // SAFETY: the link is open, we have its lock, and the operation is not released.
+        checked(|error| unsafe { pulled(link, self.op, error) })
     }
 
     async fn filled(&mut self) -> Result<()> {

@@ -6,12 +6,12 @@ use std::{
     collections::{HashMap, VecDeque},
     ffi::c_void,
     io::Read,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, Weak},
     task::{Context, Poll, Waker},
 };
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     runtime::Handle,
@@ -25,7 +25,10 @@ use transport_core::{
 
 use self::bulk::Running;
 use super::{connect::Functions, malformed};
-use crate::{abi::*, marshal::to_error};
+use crate::{
+    abi::*,
+    marshal::{MAX_RUNS, to_error},
+};
 
 const EVENTS: usize = 32;
 const LAST_FRAMES: usize = 16 << 20;
@@ -34,9 +37,17 @@ pub(super) struct Port {
     me: Weak<Self>,
     functions: Functions,
     direction: Option<Direction>,
+    max_runs: usize,
+    max_staged: usize,
+    /// `TL_LINK_*`.
+    flags: u32,
+    /// A copy of the link's `readable_fd`.
+    readable: Option<OwnedFd>,
     detail: String,
     bulk: Handle,
     state: Mutex<State>,
+    /// Held by each `register_buffer`, which runs outside `state`, so that `close` waits for it.
+    registering: Arc<RwLock<()>>,
     /// Has the task poll, after a call that may have given the plugin work.
     kick: Arc<Notify>,
     failed: CancellationToken,
@@ -71,6 +82,13 @@ impl Port {
             last_frames: VecDeque::new(),
             wakers: [None, None],
         };
+        let limit = |given: u64, most: usize| {
+            usize::try_from(given).ok().filter(|&it| it > 0).map_or(most, |it| it.min(most))
+        };
+        // Without it, callers only wait in another way.
+        let readable = (link.flags & TL_LINK_READABLE != 0 && link.readable_fd >= 0)
+            // SAFETY: the descriptor is open now.
+            .then(|| unsafe { BorrowedFd::borrow_raw(link.readable_fd) }.try_clone_to_owned());
         let port = Arc::new_cyclic(|me| Self {
             me: me.clone(),
             functions,
@@ -78,9 +96,14 @@ impl Port {
                 .get(link.bulk as usize)
                 .copied()
                 .flatten(),
+            max_runs: limit(link.max_runs, MAX_RUNS),
+            max_staged: limit(link.max_staged, usize::MAX),
+            flags: link.flags,
+            readable: readable.and_then(Result::ok),
             detail: link.detail.read(),
             bulk: Handle::current(),
             state: Mutex::new(state),
+            registering: Arc::default(),
             kick: kick.clone(),
             failed: CancellationToken::new(),
             _stop_polling: stop.clone().drop_guard(),
@@ -157,20 +180,23 @@ impl Port {
         let operations = std::mem::take(&mut state.operations);
         drop(state);
         // If the runtime is gone, this is dropped on the spot.
-        let closer = Closer { functions: self.functions.clone(), handle, _operations: operations };
+        let (functions, registering) = (self.functions.clone(), self.registering.clone());
+        let closer = Closer { functions, handle, registering, _operations: operations };
         self.bulk.spawn_blocking(move || drop(closer));
         self.failed.cancel();
     }
 
-    /// A `send` or a `recv`.
+    /// A `send` or a `recv`, of up to `most` bytes.
     fn frames(
         &self,
         (cx, side): (&Context<'_>, usize),
+        most: usize,
         call: impl FnOnce(*mut c_void, *mut u64, *mut tl_text) -> Option<tl_status>,
     ) -> Poll<Result<usize>> {
         let (mut state, mut len, mut text) = (self.state.lock(), 0, tl_text::EMPTY);
         match present(call(state.handle.clone()?, &raw mut len, &raw mut text))? {
-            TL_OK => Poll::Ready(Ok(len as usize)),
+            TL_OK if len <= most as u64 => Poll::Ready(Ok(len as usize)),
+            TL_OK => Poll::Ready(Err(malformed(format!("the plugin moved {len} of {most} bytes")))),
             TL_AGAIN => {
                 state.wakers[side].get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
                 Poll::Pending
@@ -181,7 +207,7 @@ impl Port {
 
     fn recv(&self, cx: &Context<'_>, buffer: &mut [u8], spinning: bool) -> Poll<Result<usize>> {
         let (to, capacity) = (buffer.as_mut_ptr(), buffer.len() as u64);
-        let received = self.frames((cx, 0), |link, len, error| {
+        let received = self.frames((cx, 0), buffer.len(), |link, len, error| {
             // SAFETY: `frames` passes an open link under its lock, and `buffer` is ours to write.
             Some(unsafe { self.functions.recv?(link, to, capacity, spinning.into(), len, error) })
         });
@@ -197,6 +223,7 @@ impl Port {
 struct Closer {
     functions: Functions,
     handle: *mut c_void,
+    registering: Arc<RwLock<()>>,
     _operations: HashMap<u64, Running>,
 }
 
@@ -205,6 +232,7 @@ unsafe impl Send for Closer {}
 
 impl Drop for Closer {
     fn drop(&mut self) {
+        drop(self.registering.write());
         if let Some(close) = self.functions.close {
             // SAFETY: the link is open, and nothing else has its handle any more.
             unsafe { close(self.handle) };
@@ -246,7 +274,7 @@ impl Drop for Port {
 
 impl Link for Port {
     fn poll_send(&self, cx: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
-        self.frames((cx, 1), |link, taken, error| {
+        self.frames((cx, 1), frames.len(), |link, taken, error| {
             // SAFETY: `frames` passes an open link under its lock.
             Some(unsafe { self.functions.send?(link, tl_bytes::of(frames), taken, error) })
         })
@@ -258,6 +286,10 @@ impl Link for Port {
 
     fn spin_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
         self.recv(cx, buffer, true)
+    }
+
+    fn readable(&self) -> Option<BorrowedFd<'_>> {
+        self.readable.as_ref().map(AsFd::as_fd)
     }
 
     fn disarm(&self) {
@@ -272,6 +304,12 @@ impl Link for Port {
     }
 
     fn detail(&self) -> String {
-        self.detail.clone()
+        let (state, mut text) = (self.state.lock(), tl_text::EMPTY);
+        let (Ok(link), Some(describe)) = (&state.handle, self.functions.describe) else {
+            return self.detail.clone();
+        };
+        // SAFETY: the link is open, we have its lock, and `text` is ours.
+        unsafe { describe(*link, &raw mut text) };
+        text.read()
     }
 }

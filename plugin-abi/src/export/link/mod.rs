@@ -1,5 +1,7 @@
 //! The plugin's side of a link: wakers and futures in, events out.
 
+mod bulk;
+
 use std::{
     collections::{HashMap, VecDeque},
     ffi::c_void,
@@ -21,14 +23,15 @@ use tokio_util::{
     task::TaskTracker,
 };
 use transport_core::{
-    Error, Region, Result, block_on,
-    transport::{Direction, Link, MemoryManager, Pushed},
+    Code, Error, Result, block_on,
+    transport::{Direction, Link, MemoryManager},
 };
 
+use self::bulk::Operation;
 use super::Instance;
 use crate::{
     abi::*,
-    marshal::{answer, catching, describe, panicked},
+    marshal::{self, MAX_RUNS, answer, catching, panicked},
 };
 
 pub(super) const FUNCTIONS: tl_transport = tl_transport {
@@ -43,9 +46,15 @@ pub(super) const FUNCTIONS: tl_transport = tl_transport {
     recv: Some(recv),
     poll: Some(poll),
     disarm: Some(disarm),
-    expose: Some(expose),
-    transfer: Some(transfer),
-    release: Some(release),
+    expose: Some(bulk::expose),
+    transfer: Some(bulk::transfer),
+    release: Some(bulk::release),
+    flags: 0,
+    reaches: None,
+    describe: Some(describe),
+    register_buffer: Some(bulk::register_buffer),
+    admit: Some(bulk::admit),
+    pulled: Some(bulk::pulled),
 };
 
 struct Exported {
@@ -56,12 +65,12 @@ struct Exported {
     bulk: Handle,
     mailbox: Arc<Mailbox>,
     waker: Waker,
-    /// Dropping one of these ends its operation, or the watch on the bulk path.
-    operations: HashMap<u64, DropGuard>,
+    operations: Mutex<HashMap<u64, Operation>>,
+    /// Dropping this ends the watch on the bulk path.
     watch: DropGuard,
     tasks: TaskTracker,
     /// What the host may read until its next call.
-    lent: Vec<Vec<u8>>,
+    lent: Mutex<Vec<Vec<u8>>>,
 }
 
 /// A kind, an operation, and a descriptor or an error.
@@ -100,11 +109,13 @@ impl Wake for Mailbox {
     }
 }
 
-pub(super) fn open(
+/// # Safety
+/// `filled` must be the host's, from the call of `connect` that is running.
+pub(super) unsafe fn open(
     instance: &'static Instance,
     link: Arc<dyn Link>,
     [control, bulk]: [Handle; 2],
-    filled: &mut tl_link,
+    filled: *mut tl_link,
 ) -> Result<()> {
     let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
         .map_err(|cause| Error::io("eventfd", cause))?;
@@ -114,19 +125,16 @@ pub(super) fn open(
         link.memory(),
         CancellationToken::new(),
     );
-    (filled.event_fd, filled.detail) = (mailbox.bell.as_raw_fd(), tl_text::of(&link.detail()));
-    filled.bulk = match memory.as_ref().map(|memory| memory.direction()) {
-        None => TL_BULK_NONE,
-        Some(Direction::Pull) => TL_BULK_PULL,
-        Some(Direction::Push) => TL_BULK_PUSH,
-    };
+    // SAFETY: in every release, it starts with its size.
+    let size = unsafe { filled.cast::<u32>().read() };
+    let mut terms = terms(size, &*link, memory.as_deref())?;
+    terms.event_fd = mailbox.bell.as_raw_fd();
     if let Some(memory) = memory.clone() {
         let mailbox = mailbox.clone();
-        control.spawn(
-            watch
-                .clone()
-                .run_until_cancelled_owned(async move { mailbox.fail(memory.failure().await) }),
-        );
+        control.spawn(watch.clone().run_until_cancelled_owned(async move {
+            let failure = AssertUnwindSafe(async { memory.failure().await }).catch_unwind().await;
+            mailbox.fail(failure.unwrap_or_else(panicked));
+        }));
     }
     let (waker, watch, (operations, tasks, lent)) =
         (mailbox.clone().into(), watch.drop_guard(), Default::default());
@@ -143,21 +151,55 @@ pub(super) fn open(
         tasks,
         lent,
     };
-    filled.handle = Box::into_raw(Box::new(exported)).cast();
+    terms.handle = Box::into_raw(Box::new(exported)).cast();
+    let len = size_of::<tl_link>().min(size as usize);
+    // SAFETY: both are that long.
+    unsafe { filled.cast::<u8>().copy_from_nonoverlapping((&raw const terms).cast(), len) };
     Ok(())
+}
+
+/// What the link says of itself, to a host whose `tl_link` has this `size`.
+fn terms(size: u32, link: &dyn Link, memory: Option<&dyn MemoryManager>) -> Result<tl_link> {
+    let mut terms = tl_link { size, detail: tl_text::of(&link.detail()), ..tl_link::EMPTY };
+    if let Some(readable) = link.readable() {
+        (terms.flags, terms.readable_fd) = (TL_LINK_READABLE, readable.as_raw_fd());
+    }
+    let Some(memory) = memory else { return Ok(terms) };
+    terms.bulk = match memory.direction() {
+        Direction::Pull => TL_BULK_PULL,
+        Direction::Push => TL_BULK_PUSH,
+    };
+    let (max_runs, max_staged) = (memory.max_runs().max(1), memory.max_staged().max(1));
+    (terms.max_runs, terms.max_staged) = (max_runs as u64, max_staged as u64);
+    terms.flags |= if memory.mixes_types() { 0 } else { TL_LINK_ONE_TYPE };
+    terms.flags |= if memory.exposes_ahead() { TL_LINK_EXPOSES_AHEAD } else { 0 };
+    let has_limits = max_runs < MAX_RUNS || max_staged < usize::MAX || !memory.mixes_types();
+    // Such a host never calls `pulled` either.
+    if (size as usize) < size_of::<tl_link>() && (has_limits || terms.bulk == TL_BULK_PULL) {
+        let why = "this release of tensorlane cannot keep to the terms of the plugin's bulk path";
+        return Err(Error::new(Code::FailedPrecondition, why).with_remedy("upgrade it"));
+    }
+    Ok(terms)
+}
+
+/// # Safety
+/// `link` must be from [`open`], and not closed during `'a`.
+unsafe fn exported<'a>(link: *mut c_void) -> &'a Exported {
+    // SAFETY: the caller's promise.
+    unsafe { &*link.cast() }
 }
 
 /// Runs the body of a call on a link.
 ///
 /// # Safety
-/// `link` must be open, with no other call on it running, and `error` valid for writes.
+/// `link` must be open, and `error` valid for writes.
 unsafe fn on(
     link: *mut c_void,
     error: *mut tl_text,
-    body: impl FnOnce(&mut Exported) -> Result<tl_status>,
+    body: impl FnOnce(&Exported) -> Result<tl_status>,
 ) -> tl_status {
     // SAFETY: the caller's promise.
-    unsafe { answer(error, || body(&mut *link.cast())) }
+    unsafe { answer(error, || body(exported(link))) }
 }
 
 impl Exported {
@@ -171,37 +213,6 @@ impl Exported {
             Poll::Ready(result) => result.map(Some),
             Poll::Pending => Ok(None),
         }
-    }
-
-    /// Starts an operation. `work` runs until it ends or is released, and posts its own success.
-    unsafe fn begin<F: Future<Output = Result<()>> + Send>(
-        &mut self,
-        op: u64,
-        region: *const tl_region,
-        work: impl FnOnce(Arc<dyn MemoryManager>, Region, Arc<Mailbox>) -> F + Send + 'static,
-    ) -> Result<()> {
-        let memory =
-            self.memory.clone().ok_or_else(|| Error::invalid("the link has no bulk path"))?;
-        // SAFETY: the host passes a valid region.
-        let (value, writable) =
-            unsafe { (self.instance.value(&*region)?, (*region).writable != 0) };
-        let ((region, recall), mailbox) = (Region::lend(value, writable)?, self.mailbox.clone());
-        let released = CancellationToken::new();
-        self.operations.insert(op, released.clone().drop_guard());
-        let task = async move {
-            // Dropping the work runs the transport's code too, so that is inside the catch.
-            let work = released.run_until_cancelled(work(memory, region, mailbox.clone()));
-            match AssertUnwindSafe(work).catch_unwind().await {
-                Ok(Some(Err(error))) => mailbox.post(TL_EVENT_DONE, op, Err(error)),
-                Ok(_) => {}
-                Err(panic) => mailbox.fail(panicked(&*panic)),
-            }
-            released.cancelled().await;
-            recall.await;
-            mailbox.post(TL_EVENT_RELEASED, op, Ok(Vec::new()));
-        };
-        self.tasks.spawn_on(task, &self.bulk);
-        Ok(())
     }
 }
 
@@ -255,8 +266,16 @@ unsafe extern "C" fn recv(
 
 unsafe extern "C" fn disarm(link: *mut c_void) {
     // SAFETY: as in `send`.
-    let it = unsafe { &*link.cast::<Exported>() };
+    let it = unsafe { exported(link) };
     catching(|| it.link.disarm()).unwrap_or_else(|error| it.mailbox.fail(error));
+}
+
+unsafe extern "C" fn describe(link: *mut c_void, detail: *mut tl_text) {
+    // SAFETY: as in `send`.
+    unsafe {
+        let text = catching(|| exported(link).link.detail());
+        detail.write(tl_text::of(&text.unwrap_or_else(|panic| panic.message().to_owned())));
+    }
 }
 
 unsafe extern "C" fn poll(
@@ -276,70 +295,16 @@ unsafe extern "C" fn poll(
             }
             let mut waiting = it.mailbox.events.lock();
             let taken = waiting.len().min(capacity as usize);
-            it.lent.clear();
+            let mut lent = it.lent.lock();
+            lent.clear();
             for (at, (kind, op, outcome)) in waiting.drain(..taken).enumerate() {
                 let status =
                     outcome.as_ref().err().map_or(TL_OK, |error| error.code() as tl_status);
-                it.lent.push(outcome.unwrap_or_else(|error| describe(&error).into_bytes()));
-                events.add(at).write(tl_event {
-                    kind,
-                    status,
-                    op,
-                    bytes: tl_bytes::of(&it.lent[at]),
-                });
+                lent.push(outcome.unwrap_or_else(|error| marshal::describe(&error).into_bytes()));
+                events.add(at).write(tl_event { kind, status, op, bytes: tl_bytes::of(&lent[at]) });
             }
             count.write(taken as u32);
             Ok(if waiting.is_empty() { TL_OK } else { TL_AGAIN })
         })
     }
-}
-
-unsafe extern "C" fn expose(
-    link: *mut c_void,
-    op: u64,
-    region: *const tl_region,
-    _: *mut tl_bytes,
-    error: *mut tl_text,
-) -> tl_status {
-    let work = move |memory: Arc<dyn MemoryManager>, region: Region, mailbox: Arc<Mailbox>| async move {
-        let (is_destination, mut exposure) = (region.is_writable(), memory.expose(region).await?);
-        mailbox.post(TL_EVENT_EXPOSED, op, Ok(exposure.descriptor().to_vec()));
-        if is_destination {
-            exposure.filled().await?;
-            mailbox.post(TL_EVENT_DONE, op, Ok(Vec::new()));
-        }
-        std::future::pending().await
-    };
-    // SAFETY: as in `send`.
-    unsafe { on(link, error, |it| it.begin(op, region, work).map(|()| TL_AGAIN)) }
-}
-
-unsafe extern "C" fn transfer(
-    link: *mut c_void,
-    op: u64,
-    descriptor: tl_bytes,
-    offset: u64,
-    region: *const tl_region,
-    may_lend: u32,
-    error: *mut tl_text,
-) -> tl_status {
-    // SAFETY: the descriptor is valid during the call.
-    let (descriptor, offset) = (unsafe { descriptor.get() }.to_vec(), offset as usize);
-    let work = move |memory: Arc<dyn MemoryManager>, region: Region, mailbox: Arc<Mailbox>| async move {
-        let pushed = match region.is_writable() {
-            true => memory.pull(&descriptor, offset, region).await.map(|()| Pushed::Copied)?,
-            false => memory.push(&descriptor, offset, region, may_lend != 0).await?,
-        };
-        let kind = if pushed == Pushed::Lent { TL_EVENT_LENT } else { TL_EVENT_DONE };
-        mailbox.post(kind, op, Ok(Vec::new()));
-        Ok(())
-    };
-    // SAFETY: as in `send`.
-    unsafe { on(link, error, |it| it.begin(op, region, work).map(|()| TL_OK)) }
-}
-
-unsafe extern "C" fn release(link: *mut c_void, op: u64) -> tl_status {
-    // SAFETY: as in `send`.
-    let it = unsafe { &mut *link.cast::<Exported>() };
-    it.operations.remove(&op).map_or(TL_OK, |_| TL_AGAIN)
 }
