@@ -76,15 +76,18 @@ impl Region {
     }
 
     /// For the plugin ABI: a region, and a future that cancels it and ends behind its fence.
+    ///
+    /// # Safety
+    /// Until that fence, the bytes of `value` must be valid and claimed for a transfer: for reading,
+    /// and if `writable` for writing.
     #[doc(hidden)]
-    pub fn lend(value: Value, writable: bool) -> Result<(Self, impl Future<Output = ()> + Send)> {
-        let claimed = if writable { Claimed::destination(value) } else { Claimed::source(value) }?;
+    pub unsafe fn lend(value: Value, writable: bool) -> (Self, impl Future<Output = ()> + Send) {
         let cancel = CancellationToken::new();
-        let (region, fence) = Self::fenced(claimed, cancel.clone());
-        Ok((region, async move {
+        let (region, fence) = Self::fenced(Claimed::lent(value, writable), cancel.clone());
+        (region, async move {
             cancel.cancel();
             let _ = fence.await;
-        }))
+        })
     }
 
     /// The region of a value whose streams have been waited for.

@@ -14,8 +14,8 @@ use integration_tests::{
     device::{SIM, Simulated},
 };
 use tensorlane::{
-    Buffer, Code, DType, Device, DeviceId, Error, Region, Result, Shm, Tcp, Worker, async_trait,
-    block_on,
+    Buffer, Code, DType, Device, DeviceId, Error, Region, Result, Shm, Tcp, Tensor, Worker,
+    async_trait, block_on,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Transport},
     worker,
 };
@@ -35,6 +35,7 @@ struct Seen {
     longest: AtomicUsize,
     registered: Mutex<Vec<usize>>,
     source_was_lost: AtomicBool,
+    kept: Mutex<Vec<Buffer>>,
 }
 
 /// `shm`, with an opinion on everything.
@@ -84,6 +85,7 @@ impl Link for Particular<Arc<dyn Link>> {
 impl Seen {
     fn note(&self, region: &Region) {
         self.most_runs.fetch_max(region.runs().count(), Relaxed);
+        self.kept.lock().unwrap().extend(region.runs().map(|run| run.buffer.clone()));
         self.longest.fetch_max(region.len(), Relaxed);
     }
 }
@@ -220,6 +222,39 @@ fn a_source_that_was_not_reachable_throughout_is_not_delivered() {
     for error in [b.recv("a", "k").wait().unwrap_err(), delivery.wait().unwrap_err()] {
         assert!(error.message().contains("its window closed early"), "{error}");
     }
+}
+
+#[test]
+fn a_buffer_that_the_transport_keeps_gives_no_way_to_its_bytes() {
+    let seen = Arc::default();
+    let (a, b, _) = particular(&seen);
+    let (source, out) = (bytes(LEN, 1), blank(LEN));
+    let delivery = a.send("b", "k", &source).unwrap();
+    b.recv("a", "k").out(&out).wait().unwrap();
+    delivery.wait().unwrap();
+    let kept = seen.kept.lock().unwrap().clone();
+    assert_eq!(kept.len(), 2);
+    let assert_refused = || {
+        for buffer in &kept {
+            let all = Tensor::from_buffer(buffer.clone(), DType::U8, &[LEN]).unwrap();
+            for refusal in [
+                all.read::<u8>().err(),
+                all.write::<u8>().err(),
+                all.to_vec::<u8>().err(),
+                all.copy_from(&vec![0u8; LEN]).err(),
+                Region::source(&all).err(),
+                Region::destination(&all).err(),
+                a.send("b", "k", &all).err(),
+            ] {
+                assert!(refusal.unwrap().message().contains("the plugin host's"));
+            }
+        }
+    };
+    // The host uses its memory again, and then frees it.
+    assert_refused();
+    assert_pattern(out, LEN, 1);
+    drop(source);
+    assert_refused();
 }
 
 #[test]

@@ -219,10 +219,11 @@ impl Instance {
         // SAFETY: the description is valid during this call.
         let device = DeviceId::new(unsafe { it.device_type.text() }.parse()?, it.ordinal);
         let writable = it.flags & TL_BUFFER_WRITABLE != 0;
-        // SAFETY: the memory is valid until `forget`, where this goes. Transports touch it only
-        // through regions, which the host has lent.
-        let wrap =
-            || unsafe { Buffer::from_raw(it.address, it.len as usize, device, writable, ()) };
+        // SAFETY: a transport may keep a clone past `forget`, but a foreign buffer's bytes are reached
+        // only through the regions that the host has lent.
+        let wrap = || unsafe {
+            Buffer::from_raw(it.address, it.len as usize, device, writable, ()).into_foreign()
+        };
         let buffer = self.buffers.lock().entry(it.id).or_insert_with(wrap).clone();
         buffer.set_nic_compatible(it.flags & TL_BUFFER_NIC_COMPATIBLE != 0);
         if it.flags & TL_BUFFER_REGISTERED != 0 {

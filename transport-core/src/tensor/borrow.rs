@@ -41,6 +41,9 @@ impl Use {
     }
 }
 
+/// No uses add up to this, and it excludes them all.
+const FOREIGN: u64 = Use::SliceMut as u64 | Use::Slice as u64;
+
 #[derive(Default)]
 pub(super) struct Borrows(AtomicU64);
 
@@ -61,10 +64,24 @@ impl Buffer {
         };
         let (state, remedy) = match count & (Use::Slice.field() | Use::SliceMut.field()) {
             0 => ("in use by a transfer", "wait for the transfer, or use `to_vec` or `copy_from`"),
+            FOREIGN => ("the plugin host's", "use the `Region` that it came in"),
             _ => ("borrowed", "drop the guard that `read` or `write` returned"),
         };
         let message = format!("the tensor's memory is {state}");
         Err(Error::new(Code::FailedPrecondition, message).with_remedy(remedy))
+    }
+
+    /// For the plugin ABI: a new buffer whose memory the host may use or free without a word. Only
+    /// a [lent region](crate::Region::lend) then reaches its bytes, however long a clone is kept.
+    #[doc(hidden)]
+    pub fn into_foreign(self) -> Self {
+        self.borrows().0.fetch_or(FOREIGN, Ordering::Relaxed);
+        self
+    }
+
+    /// Like [`begin_use`](Self::begin_use), for a use that the memory's real owner has allowed.
+    pub(crate) fn begin_lent_use(&self, usage: Use) {
+        self.borrows().0.fetch_add(usage as u64, Ordering::Acquire);
     }
 
     pub(crate) fn end_use(&self, usage: Use) {

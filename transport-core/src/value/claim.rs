@@ -49,6 +49,15 @@ impl Claimed {
         Ok(Self { value, usage, nbytes, on_host })
     }
 
+    /// A value that the host of a plugin has claimed.
+    pub(crate) fn lent(value: Value, writable: bool) -> Self {
+        let usage = if writable { Use::RawWrite } else { Use::RawRead };
+        value.for_each_tensor(|tensor| tensor.buffer().begin_lent_use(usage));
+        let nbytes = value.tensors().map(|tensor| tensor.nbytes()).sum();
+        let on_host = value.tensors().all(|tensor| tensor.buffer().on_host());
+        Self { value, usage, nbytes, on_host }
+    }
+
     pub(crate) fn value(&self) -> &Value {
         &self.value
     }

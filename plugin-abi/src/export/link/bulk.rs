@@ -62,7 +62,9 @@ impl Exported {
         // SAFETY: the caller's promise.
         let (value, writable) =
             unsafe { (self.instance.value(&*region)?, (*region).writable != 0) };
-        let (region, recall) = Region::lend(value, writable)?;
+        // SAFETY: the host keeps its claim until `TL_EVENT_RELEASED` or `close`, which both wait for
+        // the fence.
+        let (region, recall) = unsafe { Region::lend(value, writable) };
         let (released, source) = (CancellationToken::new(), Arc::<Mutex<_>>::default());
         let operation =
             Operation { _released: released.clone().drop_guard(), source: source.clone() };
