@@ -91,8 +91,11 @@ fn copy(
     listen: &str,
     options: &[&str],
 ) -> (String, serde_json::Value) {
-    let receiver =
-        Listener::start(&mut to.inside(wrapper, scratch.recv().args(["--listen", listen])));
+    // Each side has to ask for UCX itself.
+    let ours = if options.contains(&"ucx") { options } else { &[] };
+    let receiver = Listener::start(
+        &mut to.inside(wrapper, scratch.recv().args(["--listen", listen]).args(ours)),
+    );
     let doctor = tensorlane(&[&["doctor", "--json", "--to", &receiver.address], options].concat());
     let route = json_lines(&run(&mut from.inside(wrapper, &doctor))).pop().unwrap();
     let sent = json_lines(&run(
@@ -186,7 +189,7 @@ fn hosts_that_share_only_a_kernel_fall_back_to_the_network_and_say_why() {
         (Scratch::new(&model(1 << 20)), Host::pair(["192.0.2.1/24", "192.0.2.2/24"]));
     b.shell("mount -t tmpfs private /dev/shm");
     let (_, route) = copy(&scratch, [&a, &b], &[], "192.0.2.2:0", &[]);
-    assert_eq!(route["transport"], UCX.unwrap_or("tcp"));
+    assert_eq!(route["transport"], "tcp");
     assert!(route["rejected"]["shm"].as_str().unwrap().contains("share neither"), "{route}");
     let (_, route) = copy(&scratch, [&a, &b], &["env", "UCX_TLS=sm"], "192.0.2.2:0", &[]);
     let why = if UCX.is_some() { "another host or network namespace" } else { "not compiled in" };
@@ -261,8 +264,8 @@ fn ucx_listens_only_on_the_interface_of_the_handshake() {
     b.shell("ip link add other type veth peer name stub; ip address add 198.51.100.1/24 dev other; ip link set other up; ip link set stub up");
     for (from, ip) in [(&a, "192.0.2.2"), (&b, "127.0.0.1")] {
         let listen = format!("{ip}:0");
-        let receiver =
-            Listener::start(&mut b.inside(&[], scratch.recv().args(["--listen", &listen])));
+        let options = ["--listen", &listen, "--transport", "ucx"];
+        let receiver = Listener::start(&mut b.inside(&[], scratch.recv().args(options)));
         let send = ["send", "/dev/stdin", "--transport", "ucx", "--to", &receiver.address];
         let mut sender =
             from.inside(&[], &tensorlane(&send)).stdin(Stdio::piped()).spawn().unwrap();
@@ -277,7 +280,8 @@ fn ucx_listens_only_on_the_interface_of_the_handshake() {
 
     // The user's own choice of device does not widen that.
     let wrapper = ["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=other"];
-    let receiver = Listener::start(&mut b.inside(&wrapper, &scratch.recv()));
+    let receiver =
+        Listener::start(&mut b.inside(&wrapper, scratch.recv().args(["--transport", "ucx"])));
     let doctor = tensorlane(&["doctor", "--transport", "ucx", "--to", &receiver.address]);
     assert_fails(&run(&mut b.inside(&wrapper, &doctor)), 1, &["confined to lo"]);
 }

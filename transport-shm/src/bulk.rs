@@ -25,7 +25,7 @@ use transport_core::{
 
 use crate::{
     broken,
-    cma::Process,
+    cma::{Process, credentials},
     devices::{Devices, Handles},
     files::{self, FileRun, Mapped, Sent},
     message::{Descriptor, Direct, Letter, Message, Outbox},
@@ -46,6 +46,8 @@ pub(crate) struct Bulk {
     /// The peer, if we can read its memory, and whether it can read ours.
     peer: Option<Process>,
     peer_attaches: bool,
+    /// A file or an IPC handle shows its whole allocation, and for good. No other user gets one.
+    is_same_user: bool,
     devices: Devices,
     next_ticket: AtomicU64,
     _service: AbortOnDropHandle<()>,
@@ -72,6 +74,7 @@ impl Bulk {
         copies: Arc<dyn CopyRegistry>,
         devices: Devices,
     ) -> Result<Arc<Self>> {
+        let is_same_user = credentials(&socket).uid == rustix::process::geteuid().as_raw();
         // SAFETY: an `OwnedFd` stays open.
         let socket = unsafe { AsyncFd::register(socket) }.map_err(broken)?;
         let (outbox, outgoing) = mpsc::unbounded_channel();
@@ -93,6 +96,7 @@ impl Bulk {
             shared,
             peer,
             peer_attaches,
+            is_same_user,
             devices,
             next_ticket: AtomicU64::new(0),
             _service,
@@ -238,6 +242,10 @@ impl MemoryManager for Bulk {
         if region.is_writable() || region.is_host() {
             return Ok(());
         }
+        if !self.is_same_user {
+            let why = "the peer is another user, to whom an IPC handle would open too much";
+            return Err(Error::new(Code::FailedPrecondition, why));
+        }
         if !is_listable(region, MIN_FILE_RUN) {
             let why = "the view has too many short runs to list them";
             return Err(Error::new(Code::FailedPrecondition, why).with_remedy("make it contiguous"));
@@ -258,7 +266,7 @@ impl MemoryManager for Bulk {
         let listable = |shortest| is_listable(&region, shortest);
         let direct = if !region.is_host() {
             Direct::Device(Handles::of(&region)?)
-        } else if listable(MIN_FILE_RUN) && files::are_shareable(&region) {
+        } else if self.is_same_user && listable(MIN_FILE_RUN) && files::are_shareable(&region) {
             Direct::Files(self.shared.sent.share(&region, &self.shared.outbox)?)
         } else if listable(MIN_ATTACH_RUN) && self.peer_attaches {
             Direct::Addresses(region.runs().map(|run| (run.address().addr(), run.len)).collect())
@@ -284,6 +292,11 @@ impl MemoryManager for Bulk {
                     runs.iter().map(|run| self.shared.mapped.buffer(run)),
                 ))
                 .await
+            }
+            _ if !self.is_same_user => {
+                let error =
+                    Error::new(Code::FailedPrecondition, "another user's memory cannot be mapped");
+                Err(error.with_remedy("receive without `mapped`"))
             }
             _ => Err(Error::new(
                 Code::FailedPrecondition,

@@ -34,6 +34,17 @@ pub(crate) fn outlook() -> String {
     }
 }
 
+/// Those of the process at the other end of `socket`. If the kernel does not say, they are nobody's.
+pub(crate) fn credentials(socket: &OwnedFd) -> libc::ucred {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (value, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: `value` and `len` describe a `ucred` that the call may write.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len)
+    };
+    peer
+}
+
 /// A process whose memory we have been seen to read.
 #[derive(Clone, Copy)]
 pub(crate) struct Process(libc::pid_t);
@@ -44,18 +55,7 @@ impl Process {
     /// peer told us could name any process.
     pub(crate) fn probe(socket: &OwnedFd, invitation: &[u8]) -> Result<Self, String> {
         let (nonce, address) = invitation.split_last_chunk().ok_or("it is turned off")?;
-        let (mut peer, mut len) =
-            (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
-        // SAFETY: `peer` and `len` describe a `ucred` that the call may write.
-        unsafe {
-            libc::getsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut len,
-            )
-        };
+        let peer = credentials(socket);
         if peer.pid == 0 {
             return Err("the processes are in different PID namespaces".into());
         }

@@ -18,7 +18,7 @@ use super::{Backends, Config, Engine, Protocol, Staging};
 use crate::{Error, Result, net, protocol::Machine, settings::FOREVER, transport::request_slice};
 
 /// How long closing waits for fences, and then for peers to hear its goodbye.
-const WIND_DOWN: Duration = Duration::from_secs(2);
+pub(super) const WIND_DOWN: Duration = Duration::from_secs(2);
 const METRICS_EVERY: Duration = Duration::from_secs(1);
 /// Both are shorter than the kernel's default, so that frames never wait long behind bulk work.
 const CONTROL_SLICE: Duration = Duration::from_micros(100);
@@ -47,6 +47,7 @@ impl Engine {
             request_slice(CONTROL_SLICE);
             match Self::assemble(config, backends, listener) {
                 Ok((engine, listener, [control, bulk])) => {
+                    super::exit::close_at_exit(&engine);
                     let _ = started.send(Ok(engine.clone()));
                     control.block_on(engine.serve(listener));
                     bulk.shutdown_timeout(WIND_DOWN);
@@ -145,18 +146,25 @@ impl Engine {
 
     /// Refuses new work from now on, and has the control thread close within `linger`.
     pub(super) fn close(self: &Arc<Self>, linger: Option<Duration>) {
+        self.with(Protocol::start_closing);
+        self.ask_to_close(linger);
+    }
+
+    /// The part of [`close`](Self::close) that takes no lock of the machine. Returns the linger's end.
+    pub(super) fn ask_to_close(&self, linger: Option<Duration>) -> Instant {
         let deadline = Instant::now() + linger.unwrap_or(self.config.settings.linger).min(FOREVER);
         let mut earliest = self.closing.deadline.lock();
-        *earliest = Some(earliest.map_or(deadline, |earlier| earlier.min(deadline)));
+        let deadline = *earliest.insert(earliest.map_or(deadline, |earlier| earlier.min(deadline)));
         drop(earliest);
-        self.with(Protocol::start_closing);
         self.closing.asked.cancel();
+        deadline
     }
 
     /// Ends once closing was asked for and every operation has ended.
     async fn linger(self: &Arc<Self>) {
         const POLL: Duration = Duration::from_millis(2);
         self.closing.asked.cancelled().await;
+        self.with(Protocol::start_closing);
         let in_time =
             || self.closing.deadline.lock().is_some_and(|deadline| Instant::now() < deadline);
         while self.machine.lock().is_delivering() && in_time() {

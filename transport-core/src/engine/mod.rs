@@ -12,6 +12,7 @@ mod config;
 mod destination;
 mod dial;
 mod doze;
+mod exit;
 mod handle;
 mod handshake;
 mod lifecycle;

@@ -18,8 +18,8 @@ use crate::{
 /// on threads of its own.
 ///
 /// Its transfers are in step 0; [`in_step`](Self::in_step) gives a handle whose transfers are in
-/// another. Dropping the last handle closes it in the background, so await [`close`](Self::close)
-/// before the process exits.
+/// another. Dropping the last handle closes it in the background, and the exit of the process waits
+/// for that. Await [`close`](Self::close) to learn whether every delivery made it.
 #[derive(Clone)]
 pub struct Worker {
     owner: Arc<Owner>,

@@ -3,15 +3,15 @@
 mod address;
 mod channel;
 mod join;
+mod secret;
 mod user;
 
-pub use self::channel::Secret;
-pub use self::user::Counterpart;
 pub(crate) use self::{
     address::{advertise, bind, check_address, connect, reachable_as},
     channel::{Admission, Caller, Channel},
     join::{Joins, Token, join},
 };
+pub use self::{secret::Secret, user::Counterpart};
 use crate::{Code, Error, Result};
 
 /// Random bytes from the operating system, fit for tokens.
