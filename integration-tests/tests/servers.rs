@@ -187,3 +187,23 @@ fn a_readers_own_steps_do_not_touch_the_latest_version() {
         assert_pattern(value, len, version);
     }
 }
+
+#[test]
+fn a_process_that_exits_without_closing_waits_out_its_deliveries() {
+    const ADDRESS: &str = "TENSORLANE_TEST_SERVER";
+    if let Ok(address) = std::env::var(ADDRESS) {
+        let client = worker("c").start().unwrap();
+        client.add_peer("server", &address).unwrap();
+        client.recv("server", "go").wait().unwrap();
+        client.send("server", "k", bytes(LARGE, 1)).unwrap();
+        std::process::exit(0);
+    }
+    let server = server(|_| {});
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.arg("exits_without_closing").env(ADDRESS, server.address());
+    let mut child = child.stdout(std::process::Stdio::null()).spawn().unwrap();
+    server.send("c", "go", Value::Dead).unwrap().wait().unwrap();
+    await_unclaimed(&server, 1);
+    assert_pattern(server.recv("c", "k").wait().unwrap(), LARGE, 1);
+    assert!(child.wait().unwrap().success());
+}

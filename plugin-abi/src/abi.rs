@@ -355,6 +355,10 @@ pub struct tl_transport {
     /// memory was not reachable throughout, so that the value does not count as delivered.
     pub pulled:
         Option<unsafe extern "C" fn(link: *mut c_void, op: u64, error: *mut tl_text) -> tl_status>,
+    /// A send has failed, and its caller is about to get the source back. Returns once nothing that
+    /// a `TL_EVENT_LENT` stood for can still be sent: wait for it to leave, or else break the link.
+    /// It may block for a moment, and may overlap any call on the link but `close`.
+    pub recall: Option<unsafe extern "C" fn(link: *mut c_void)>,
 }
 
 /// A local copy between two device types. This struct never grows.

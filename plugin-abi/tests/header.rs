@@ -45,7 +45,7 @@ fn version_1_keeps_its_layouts() {
     layout!(tl_region: size 0, writable 4, len 8, runs 16, run_count 24, buffers 32, buffer_count 40);
     layout!(tl_transport: size 0, confidential 4, name 8, device_types 24, probe 40, connect 48,
         close 56, send 64, recv 72, poll 80, disarm 88, expose 96, transfer 104, release 112,
-        flags 120, reaches 128, describe 136, register_buffer 144, admit 152, pulled 160);
+        flags 120, reaches 128, describe 136, register_buffer 144, admit 152, pulled 160, recall 168);
     layout!(tl_instance: size 0, copy_count 4, context 8, transport 16, copies 24);
     layout!(tl_plugin: size 0, abi_version 4, init 8, start 16, stop 24, destroy 32, forget 40);
 }

@@ -76,6 +76,12 @@ impl Loans {
         written.saturating_sub(queued as u64)
     }
 
+    /// This works at once, though other tasks hold the descriptor, and they see the lane break.
+    fn reset(&self) {
+        let _ = rustix::net::connect_unspec(self.socket.get_ref());
+        self.lent_until.store(0, SeqCst);
+    }
+
     /// Ends once nothing that is lent by now can still be sent.
     pub(crate) async fn recall(&self) {
         let (until, began) = (self.lent_until.load(SeqCst), Instant::now());
@@ -87,11 +93,18 @@ impl Loans {
                 (furthest, moved_at) = (acknowledged, Instant::now());
             }
             if moved_at.elapsed() > STALL || began.elapsed() > LIMIT {
-                // This resets it at once, though other tasks hold the descriptor, and they see that.
-                let _ = rustix::net::connect_unspec(self.socket.get_ref());
-                return self.lent_until.store(0, SeqCst);
+                return self.reset();
             }
             tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+impl Drop for Loans {
+    /// A socket that is only closed goes on sending what it has queued.
+    fn drop(&mut self) {
+        if self.acknowledged() < *self.lent_until.get_mut() {
+            self.reset();
         }
     }
 }

@@ -35,6 +35,7 @@ struct Seen {
     longest: AtomicUsize,
     registered: Mutex<Vec<usize>>,
     source_was_lost: AtomicBool,
+    recalled: AtomicBool,
     kept: Mutex<Vec<Buffer>>,
 }
 
@@ -115,6 +116,11 @@ impl MemoryManager for Particular<Arc<dyn MemoryManager>> {
     fn register(&self, buffer: &Buffer) -> Result<()> {
         self.1.registered.lock().unwrap().push(buffer.len());
         self.admit_buffer(buffer)
+    }
+
+    async fn recall(&self) {
+        tokio::task::yield_now().await;
+        self.1.recalled.store(true, Relaxed);
     }
 
     async fn admit(&self, region: &Region) -> Result<()> {
@@ -281,6 +287,8 @@ fn the_host_hears_each_answer_of_the_transport_and_its_link() {
     assert!(memory.exposes_ahead() && !memory.mixes_types() && link.readable().is_none());
     let refusal = block_on(memory.admit_exposed(&[7], &Region::source(blank(8)).unwrap()));
     assert_eq!(refusal.unwrap_err().message(), "[7] is too far from 8 bytes");
+    block_on(memory.recall());
+    assert!(seen.recalled.load(Relaxed));
 
     let (_a, _b, link) = pair(Tcp::default);
     let memory = link.memory().unwrap();

@@ -154,7 +154,8 @@ impl Engine {
     pub(super) fn ask_to_close(&self, linger: Option<Duration>) -> Instant {
         let deadline = Instant::now() + linger.unwrap_or(self.config.settings.linger).min(FOREVER);
         let mut earliest = self.closing.deadline.lock();
-        let deadline = *earliest.insert(earliest.map_or(deadline, |earlier| earlier.min(deadline)));
+        let deadline = earliest.map_or(deadline, |earlier| earlier.min(deadline));
+        *earliest = Some(deadline);
         drop(earliest);
         self.closing.asked.cancel();
         deadline

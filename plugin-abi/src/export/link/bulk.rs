@@ -189,6 +189,16 @@ pub(super) unsafe extern "C" fn transfer(
     unsafe { on(link, error, |it| it.begin(op, region, work).map(|()| TL_OK)) }
 }
 
+pub(super) unsafe extern "C" fn recall(link: *mut c_void) {
+    // SAFETY: the host passes an open link.
+    let it = unsafe { exported(link) };
+    if let Some(memory) = &it.memory
+        && let Err(panic) = catching(|| it.bulk.block_on(memory.recall()))
+    {
+        it.mailbox.fail(panic);
+    }
+}
+
 pub(super) unsafe extern "C" fn release(link: *mut c_void, op: u64) -> tl_status {
     // SAFETY: the host passes an open link.
     let operation = unsafe { exported(link) }.operations.lock().remove(&op);

@@ -55,6 +55,7 @@ pub(super) const FUNCTIONS: tl_transport = tl_transport {
     register_buffer: Some(bulk::register_buffer),
     admit: Some(bulk::admit),
     pulled: Some(bulk::pulled),
+    recall: Some(bulk::recall),
 };
 
 struct Exported {

@@ -5,7 +5,7 @@ use std::{ffi::c_void, sync::Arc};
 use tokio::sync::mpsc;
 use transport_core::{
     Buffer, Error, Region, Result, async_trait,
-    transport::{Direction, Exposure, MemoryManager, Pushed},
+    transport::{Direction, Exposure, MemoryManager, Pushed, blocking},
 };
 
 use super::{Port, present};
@@ -177,6 +177,19 @@ impl MemoryManager for Port {
 
     async fn admit_exposed(&self, descriptor: &[u8], local: &Region) -> Result<()> {
         self.ask(Some(descriptor), local).await.or_else(|why| self.refusal(why))
+    }
+
+    async fn recall(&self) {
+        let Some((recall, port)) = self.functions.recall.zip(self.me.upgrade()) else { return };
+        let recalled = blocking(&self.bulk, move || {
+            let _open = port.registering.read();
+            let link = port.state.lock().handle.clone()?;
+            // SAFETY: the link is not closed while we hold `registering`.
+            unsafe { recall(link) };
+            Ok(())
+        });
+        // A link that has closed sends nothing more.
+        let _ = recalled.await;
     }
 
     async fn failure(&self) -> Error {

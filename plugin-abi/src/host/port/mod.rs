@@ -46,7 +46,7 @@ pub(super) struct Port {
     detail: String,
     bulk: Handle,
     state: Mutex<State>,
-    /// Held by each `register_buffer`, which runs outside `state`, so that `close` waits for it.
+    /// Held by each `register_buffer` and `recall`, which run outside `state`, so that `close` waits.
     registering: Arc<RwLock<()>>,
     /// Has the task poll, after a call that may have given the plugin work.
     kick: Arc<Notify>,
