@@ -5,7 +5,7 @@ use std::time::Duration;
 use pyo3::{prelude::*, types::PyBool};
 use tensorlane::{Cuda, Stream};
 
-use crate::{error::invalid, imported};
+use crate::{error::invalid, exit, imported};
 
 /// A step.
 #[derive(Clone, Copy)]
@@ -26,6 +26,7 @@ impl FromPyObject<'_, '_> for Step {
 
     #[inline]
     fn extract(step: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        exit::guard_thread();
         match step.extract() {
             Ok(step) => Ok(Self(step)),
             Err(_) => {
@@ -51,6 +52,7 @@ impl FromPyObject<'_, '_> for Seconds {
 
     #[inline]
     fn extract(time: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        exit::guard_thread();
         match time.extract::<f64>() {
             Ok(seconds) if seconds >= 0.0 => {
                 Ok(Self(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))

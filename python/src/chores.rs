@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::{foreign::Loan, fork::PerProcess, logs};
+use crate::{exit, foreign::Loan, fork::PerProcess, logs};
 
 /// How long the daemon thread leaves a chore to the program's own next call.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -56,7 +56,8 @@ pub(crate) fn settle(py: Python<'_>) {
     let chores = CHORES.get();
     while chores.any_ended.load(SeqCst) && chores.any_ended.swap(false, SeqCst) {
         let ended = mem::take(&mut *chores.ended.lock());
-        ended.into_iter().for_each(|loan| loan.repay(py));
+        exit::guard_thread();
+        Loan::repay(ended, py);
     }
 }
 

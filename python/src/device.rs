@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 use tensorlane::{Attributes, Buffer, Cuda, DeviceId, Error, Result};
 
-use crate::{error::invalid, fork::PerProcess, imported};
+use crate::{error::invalid, exit, fork::PerProcess, imported};
 
 /// The GPUs, whose pools `empty` and all workers share. The first call starts the driver.
 pub(crate) fn gpus() -> Result<Cuda> {
@@ -51,6 +51,7 @@ impl FromPyObject<'_, '_> for Device {
     type Error = PyErr;
 
     fn extract(device: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        exit::guard_thread();
         let text = device.str()?.to_str()?.to_ascii_lowercase();
         let (kind, ordinal) = match text.split_once(':') {
             Some((kind, ordinal)) => (kind, Some(ordinal.parse())),

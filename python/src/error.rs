@@ -63,7 +63,13 @@ pub(crate) fn blame(py: Python<'_>, what: impl std::fmt::Display, cause: PyErr) 
     if !cause.is_instance_of::<PyException>(py) {
         return cause.into();
     }
-    Error::invalid(format!("{what}: {}", cause.value(py))).into()
+    Error::invalid(format!("{what}: {}", brief(cause.value(py)))).into()
+}
+
+/// The start of the first line of `text`. A framework's message may go on with a stack trace.
+fn brief(text: impl std::fmt::Display) -> String {
+    const MAX_CHARS: usize = 160;
+    text.to_string().lines().next().unwrap_or_default().chars().take(MAX_CHARS).collect()
 }
 
 /// The name of an object's type, for messages.

@@ -13,6 +13,7 @@ use crate::{
     error::{Result, invalid},
     foreign::{dlpack_abi as dl, dtypes},
     fork::Owned,
+    limits,
     tensor::{PyTensor, View},
 };
 
@@ -29,6 +30,7 @@ pub(crate) fn copy(py: Python<'_>, tensor: &Tensor) -> Result<Tensor> {
     if !tensor.device().is_host() {
         return Ok(refuse(tensor, "is not in host memory, and only that is copied")?);
     }
+    limits::room_for::<u8>(tensor.nbytes())?;
     Ok(py.detach(|| {
         let copy = Tensor::zeros(tensor.dtype(), tensor.shape())?;
         copy.copy_from(&tensor.to_vec::<u8>()?).map(|()| copy)

@@ -12,6 +12,8 @@ use std::{
 
 use tensorlane::{Code, Error, Result};
 
+use crate::exit;
+
 /// How many forks lie between the process that imported the module and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -32,6 +34,9 @@ pub(crate) fn watch() -> io::Result<()> {
 }
 
 /// A value that belongs to the process that made it. A child leaks it.
+///
+/// Every method and destructor of the module's classes starts with one, so this is also where their
+/// threads are [guarded](exit::guard_thread).
 pub(crate) struct Owned<T> {
     value: ManuallyDrop<T>,
     forks: u32,
@@ -45,12 +50,14 @@ impl<T> Owned<T> {
 
     #[inline]
     pub(crate) fn get(&self) -> Result<&T> {
+        exit::guard_thread();
         if self.forks == forks() { Ok(&self.value) } else { Err(inherited()) }
     }
 
     /// For what only reads memory. A clone is safe too: the leaked original outlives it.
     #[inline]
     pub(crate) fn peek(&self) -> &T {
+        exit::guard_thread();
         &self.value
     }
 }
@@ -64,6 +71,7 @@ fn inherited() -> Error {
 impl<T> Drop for Owned<T> {
     #[inline]
     fn drop(&mut self) {
+        exit::guard_thread();
         if self.forks == forks() {
             // SAFETY: the value is not used again.
             unsafe { ManuallyDrop::drop(&mut self.value) }

@@ -21,6 +21,7 @@ use crate::{
     arguments::Seconds,
     bell::Bell,
     chores::{self, Settle},
+    destinations::Destinations,
     error::Result,
     fork::Owned,
     imported,
@@ -66,6 +67,7 @@ pub(crate) struct Handle {
     // No thread waits for the interpreter, or runs Python code, while it holds this lock.
     state: Owned<Mutex<State>>,
     call: Call,
+    destinations: Destinations,
     found_step: OnceLock<u64>,
     peeked: AtomicBool,
     _settle: Settle,
@@ -76,20 +78,48 @@ impl Handle {
     pub(crate) fn new(operation: impl Operation, call: Call) -> Self {
         let state = Owned::new(Mutex::new(State::Running(Box::new(operation))));
         let (found_step, peeked) = (OnceLock::new(), AtomicBool::new(false));
-        Self { state, call, found_step, peeked, _settle: Settle }
+        let destinations = Destinations::default();
+        Self { state, call, destinations, found_step, peeked, _settle: Settle }
+    }
+
+    #[inline]
+    pub(crate) fn writing_to(mut self, destinations: Destinations) -> Self {
+        self.destinations = destinations;
+        self
     }
 
     /// Gives up a receive whose result nobody has taken, so that it consumes nothing.
-    fn give_up(&self, py: Python<'_>) {
+    fn give_up(&self, py: Python<'_>, why: impl FnOnce() -> Error) {
         let Ok(state) = self.state.get() else { return };
         let mut state = state.lock();
-        if self.is_receive() && matches!(*state, State::Running(_)) {
-            let cancelled = Err(Error::new(Code::Cancelled, "the operation was cancelled"));
-            if let State::Running(receive) = mem::replace(&mut *state, State::Ended(cancelled)) {
-                drop(state);
-                abandon(py, receive);
-            }
+        if self.is_receive()
+            && matches!(*state, State::Running(_))
+            && let State::Running(receive) = mem::replace(&mut *state, State::Ended(Err(why())))
+        {
+            drop(state);
+            abandon(py, receive);
+            self.destinations.mark_changed(py).unwrap_or_else(|it| it.write_unraisable(py, None));
         }
+    }
+
+    /// Whether it has ended. If so, its result is the handle's from now on, and its value does not
+    /// go back. A receive whose `out` has left the memory that was written fails instead.
+    #[inline]
+    fn take_if_done(&self, py: Python<'_>, state: &Mutex<State>) -> PyResult<bool> {
+        match &*state.lock() {
+            State::Running(operation) if !operation.is_done() => return Ok(false),
+            State::Running(_) => {}
+            _ => return Ok(true),
+        }
+        match self.destinations.check(py) {
+            Ok(()) => self.destinations.mark_changed(py)?,
+            Err(error) => self.give_up(py, || error),
+        }
+        let mut state = state.lock();
+        if let State::Running(operation) = &mut *state {
+            *state = State::Ended(operation.take());
+        }
+        Ok(true)
     }
 
     #[inline]
@@ -104,17 +134,14 @@ impl Handle {
         if self.peeked.swap(true, Relaxed) { ended() } else { py.detach(ended) }
     }
 
-    /// The result of an operation that has ended.
+    /// The result, once it has been taken.
     fn result(&self, py: Python<'_>) -> Result<Py<PyAny>> {
         let (shared, Call { step, out, .. }) = (self.state.get()?, &self.call);
-        let mut state = shared.lock();
-        if let State::Running(operation) = &mut *state {
-            *state = State::Ended(operation.take());
-        }
+        let state = shared.lock();
         let outcome = match &*state {
             State::Ended(result) => result.clone()?,
             State::Returned(result) => return Ok(result.clone_ref(py)),
-            State::Running(_) => unreachable!("its result was just taken"),
+            State::Running(_) => unreachable!("its result has been taken"),
         };
         drop(state);
         outcome.step().map(|step| self.found_step.set(step));
@@ -153,17 +180,8 @@ fn poll_ended(state: &Mutex<State>, cx: &mut Context<'_>) -> Poll<()> {
     }
 }
 
-/// Whether it has ended. If so, its result is the handle's from now on: the engine does not put
-/// back a value that it has reported.
-fn take_if_done(state: &Mutex<State>) -> bool {
-    let mut state = state.lock();
-    if let State::Running(operation) = &mut *state {
-        if !operation.is_done() {
-            return false;
-        }
-        *state = State::Ended(operation.take());
-    }
-    true
+fn cancelled() -> Error {
+    Error::new(Code::Cancelled, "the operation was cancelled")
 }
 
 #[pymethods]
@@ -175,7 +193,7 @@ impl Handle {
         let state = self.state.get()?;
         // The caller may now read and change `out`. Without one, it has yet to get the value.
         let unseen = self.is_receive() && self.call.out.is_none();
-        let done = if unseen { self.peek(py, state) } else { take_if_done(state) };
+        let done = if unseen { self.peek(py, state) } else { self.take_if_done(py, state)? };
         chores::settle(py);
         Ok(done)
     }
@@ -188,11 +206,13 @@ impl Handle {
     pub(crate) fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> Result<Py<PyAny>> {
         let (_settle, state) = (Settle, self.state.get()?);
         let limit = timeout.map(|it| it.0);
-        if !take_if_done(state) && !wait::until(py, limit, |cx| poll_ended(state, cx))? {
-            let (title, waited) = (self.title(py), limit.unwrap_or_default());
-            let message = format!("{title} is still pending after {waited:?}");
-            let error = Error::new(Code::DeadlineExceeded, message);
-            return Err(error.with_remedy("wait again, or cancel it").into());
+        while !self.take_if_done(py, state)? {
+            if !wait::until(py, limit, |cx| poll_ended(state, cx))? {
+                let (title, waited) = (self.title(py), limit.unwrap_or_default());
+                let message = format!("{title} is still pending after {waited:?}");
+                let error = Error::new(Code::DeadlineExceeded, message);
+                return Err(error.with_remedy("wait again, or cancel it").into());
+            }
         }
         self.result(py)
     }
@@ -235,7 +255,7 @@ impl Handle {
 
     /// Does what dropping it does: cancels a receive whose result nobody has taken.
     fn close(&self, py: Python<'_>) {
-        self.give_up(py);
+        self.give_up(py, cancelled);
         chores::settle(py);
     }
 
@@ -266,7 +286,7 @@ impl Drop for Handle {
     #[inline]
     fn drop(&mut self) {
         if self.is_receive() {
-            Python::try_attach(|py| self.give_up(py));
+            Python::try_attach(|py| self.give_up(py, cancelled));
         }
     }
 }

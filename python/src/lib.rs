@@ -9,27 +9,34 @@
 //!     print(numpy.from_dlpack(b.recv("a", "x")))
 //! ```
 //!
-//! The rest is Python, in the `tensorlane` folder beside this one. Two rules hold throughout. No
-//! thread of the engine waits for the interpreter: what needs it is queued in `chores`. And a
-//! forked child never touches an engine that it has inherited: see `fork`.
+//! The rest is Python, in the `tensorlane` folder beside this one. Three rules hold throughout. No
+//! thread of the engine waits for the interpreter: what needs it is queued in `chores`. A forked
+//! child never touches an engine that it has inherited: see `fork`. And a thread is guarded before
+//! it runs Python code from here: see `exit`.
 
 mod arguments;
 mod bell;
 mod chores;
+mod destinations;
 mod device;
 mod error;
+mod exit;
 mod export;
 mod foreign;
 mod fork;
 mod handle;
+mod import;
+mod limits;
 mod logs;
 mod operation;
 mod pool;
 mod publication;
 mod resolver;
 mod roster;
+mod rows;
 mod select;
 mod setup;
+mod strings;
 mod tensor;
 mod transfer;
 mod value;
@@ -44,6 +51,7 @@ use pyo3::prelude::*;
 macro_rules! imported {
     ($py:expr, $module:literal, $name:literal) => {{
         static FOUND: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+        $crate::exit::guard_thread();
         FOUND.import($py, concat!("tensorlane.", $module), $name)
     }};
 }
@@ -75,6 +83,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::fork::watch()?;
+        crate::foreign::watch_forks()?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

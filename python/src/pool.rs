@@ -1,8 +1,8 @@
 //! The memory from `empty` and `register`, by address.
 //!
 //! Programs hand that memory to a framework, and later send the framework's view of it. Finding the
-//! allocation again keeps it shareable and registered. An entry holds its allocation, so an address
-//! that is listed cannot have been reused.
+//! allocation again keeps it shareable and registered. An entry holds its allocation, even if its
+//! framework frees it, so an address that is listed cannot have been reused.
 
 use std::{
     collections::BTreeMap,

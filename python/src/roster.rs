@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tensorlane::Worker;
 
-use crate::{arguments::Seconds, chores::Settle, fork::PerProcess, wait};
+use crate::{arguments::Seconds, chores::Settle, exit, fork::PerProcess, wait};
 
 static ROSTER: PerProcess<Mutex<Vec<Worker>>> = PerProcess::new();
 
@@ -41,10 +41,11 @@ pub(crate) fn close_later(worker: &Worker) {
     }
 }
 
-/// Closes every worker of this process. They linger side by side.
+/// Closes every worker of this process, which is ending. They linger side by side.
 #[pyfunction]
 #[pyo3(signature = (timeout=None))]
 pub(crate) fn close_all(py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
+    exit::begin();
     let (_settle, workers) = (Settle, ROSTER.get().lock().clone());
     workers.iter().for_each(|worker| drop(worker.close(timeout.map(|it| it.0))));
     workers.iter().try_for_each(|worker| close(py, worker, timeout))

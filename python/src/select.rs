@@ -1,98 +1,147 @@
-//! Index expressions, and lists of indices.
+//! Index expressions, which mean what they do in NumPy and PyTorch or else are refused.
 
 use pyo3::{
+    exceptions::PyOverflowError,
     intern,
     prelude::*,
-    types::{PyBool, PyDict, PyEllipsis, PyInt, PyList, PySlice, PyString, PyTuple},
+    types::{PyDict, PyEllipsis, PySlice, PyString, PyTuple},
 };
-use tensorlane::{DType, Element, Index, Select, Tensor};
+use tensorlane::{Error, Index, Select};
 
 use crate::{
-    error::{Result, blame, invalid, type_name},
-    foreign::{self, Role},
-    value::check_depth,
+    error::{Result, blame, invalid},
+    limits::Limits,
+    rows::{self, Rows},
 };
 
 /// An index expression, or a dict from members to selections. `None` is all of a member.
-pub(crate) fn parse(select: &Bound<'_, PyAny>, depth: usize) -> Result<Select> {
-    check_depth(depth)?;
-    if select.is_none() {
-        return Ok(Select::All);
+pub(crate) fn parse(select: &Bound<'_, PyAny>, limits: &Limits) -> Result<Select> {
+    Parser::new(limits, false).select(select, 0)
+}
+
+/// The index of `tensor[index]`. `for_torch` is whether that tensor is a view of one of PyTorch's.
+pub(crate) fn expression(
+    index: &Bound<'_, PyAny>,
+    limits: &Limits,
+    for_torch: bool,
+) -> Result<Vec<Index>> {
+    Parser::new(limits, for_torch).expression(index)
+}
+
+struct Parser<'a> {
+    limits: &'a Limits,
+    rows: rows::Reader,
+    members: usize,
+    text: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn new(limits: &'a Limits, for_torch: bool) -> Self {
+        Self { limits, rows: rows::Reader::new(limits, for_torch), members: 0, text: 0 }
     }
-    let Ok(members) = select.cast::<PyDict>() else { return indices(select).map(Select::Index) };
-    let member = |item: Bound<'_, PyAny>| {
-        let (name, part): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
-        let name = match name.cast::<PyString>() {
-            Ok(name) => name.to_str()?.to_owned(),
-            Err(_) => integer(&name)?.to_string(),
+
+    fn select(&mut self, select: &Bound<'_, PyAny>, depth: usize) -> Result<Select> {
+        if select.is_none() {
+            return Ok(Select::All);
+        }
+        let Ok(members) = select.cast::<PyDict>() else {
+            return self.expression(select).map(Select::Index);
         };
-        parse(&part, depth + 1).map(|part| (name, part))
-    };
-    members.items().into_iter().map(member).collect::<Result<_>>().map(Select::Members)
-}
-
-pub(crate) fn indices(expression: &Bound<'_, PyAny>) -> Result<Vec<Index>> {
-    match expression.cast::<PyTuple>() {
-        Ok(indices) => indices.iter().map(|it| index(&it)).collect(),
-        Err(_) => Ok(vec![index(expression)?]),
-    }
-}
-
-fn index(index: &Bound<'_, PyAny>) -> Result<Index> {
-    let py = index.py();
-    if index.is_instance_of::<PyEllipsis>() {
-        return Ok(Index::Ellipsis);
-    }
-    if index.is_instance_of::<PySlice>() {
-        let bound = |name| {
-            let bound = index.getattr(name)?;
-            if bound.is_none() { Ok(None) } else { integer(&bound).map(Some) }
+        let limits = self.limits;
+        limits.depth.check(depth + 1)?;
+        limits.members.add(&mut self.members, members.len())?;
+        let member = |item: Result<Bound<'_, PyAny>>| {
+            let (name, part): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item?.extract()?;
+            let name = match name.cast::<PyString>() {
+                Ok(name) => limits.name.text(name)?.to_owned(),
+                Err(_) => rows::integer(&name)?.to_string(),
+            };
+            limits.text.add(&mut self.text, name.len())?;
+            self.select(&part, depth + 1).map(|part| (name, part))
         };
-        let (start, stop) = (bound(intern!(py, "start"))?, bound(intern!(py, "stop"))?);
-        return Ok(Index::Slice { start, stop, step: bound(intern!(py, "step"))?.unwrap_or(1) });
+        // A subclass such as `OrderedDict` has an order of its own.
+        let items = members.as_any().call_method0("items")?.try_iter()?.take(members.len());
+        items.map(|it| Ok(it?)).map(member).collect::<Result<_>>().map(Select::Members)
     }
-    if index.is_instance_of::<PyInt>() || index.len().is_err() {
-        return integer(index).map(Index::At);
+
+    fn expression(&mut self, expression: &Bound<'_, PyAny>) -> Result<Vec<Index>> {
+        let items = match expression.cast::<PyTuple>() {
+            Ok(items) => {
+                // One more than the rank, for an ellipsis.
+                self.limits.rank.check(items.len().saturating_sub(1))?;
+                items.iter().collect()
+            }
+            Err(_) => vec![expression.clone()],
+        };
+        let (mut indices, mut shapes) = (Vec::with_capacity(items.len()), Vec::new());
+        for item in &items {
+            indices.push(if item.is_instance_of::<PyEllipsis>() {
+                Index::Ellipsis
+            } else if item.is_instance_of::<PySlice>() {
+                slice(item)?
+            } else if item.is_none() {
+                let error = Error::invalid("`None` adds an axis, which is not supported");
+                return Err(error.with_remedy("add it to the result").into());
+            } else {
+                match self.rows.index(item)? {
+                    Rows::One(at) => Index::At(at),
+                    Rows::Many(rows, shape) => {
+                        shapes.push(shape);
+                        Index::Pages(rows)
+                    }
+                }
+            });
+        }
+        check_outer(&shapes)?;
+        check_in_place(&indices).map(|()| indices)
     }
-    list(index).map(Index::Pages)
 }
 
-#[inline]
-fn integer(number: &Bound<'_, PyAny>) -> Result<i64> {
-    // To NumPy a bool is a mask, and never a position.
-    if number.is_instance_of::<PyBool>() {
-        return invalid("an index is an integer, not a bool");
-    }
-    number.extract().map_err(|cause| blame(number.py(), "not an index", cause))
-}
-
-/// The integers of a sequence, or of a one-dimensional array in host memory.
-pub(crate) fn list(indices: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
-    if !indices.is_instance_of::<PyList>()
-        && let Some(array) = foreign::borrow(indices, Role::Source, None)?
-    {
-        return from_array(&array);
-    }
-    let Ok(items) = indices.try_iter() else {
-        return invalid(format!("a {} is not a list of indices", type_name(indices)));
+fn slice(slice: &Bound<'_, PyAny>) -> Result<Index> {
+    let py = slice.py();
+    let bound = |name| -> Result<Option<i64>> {
+        let bound = slice.getattr(name)?;
+        match bound.extract() {
+            Ok(bound) => Ok(bound),
+            // A bound is clipped to its axis, however large it is.
+            Err(huge) if huge.is_instance_of::<PyOverflowError>(py) => {
+                Ok(Some(if bound.lt(0)? { -i64::MAX } else { i64::MAX }))
+            }
+            Err(cause) => Err(blame(py, "not an index", cause)),
+        }
     };
-    items.map(|item| integer(&item?)).collect()
+    let (start, stop) = (bound(intern!(py, "start"))?, bound(intern!(py, "stop"))?);
+    Ok(Index::Slice { start, stop, step: bound(intern!(py, "step"))?.unwrap_or(1) })
 }
 
-fn from_array(array: &Tensor) -> Result<Vec<i64>> {
-    fn widen<T: Element + TryInto<i64>>(array: &Tensor) -> Result<Vec<i64>> {
-        Ok(array.to_vec::<T>()?.into_iter().map(|it| it.try_into().unwrap_or(i64::MAX)).collect())
+/// The engine applies each list to its own axis. The frameworks broadcast lists against each other,
+/// which comes to the same only for one list, or for those of `numpy.ix_`.
+fn check_outer(shapes: &[Vec<usize>]) -> Result<()> {
+    let is_outer = |(own, shape): (usize, &Vec<usize>)| {
+        shape.len() == shapes.len()
+            && shape.iter().enumerate().all(|(axis, &len)| axis == own || len == 1)
+    };
+    match shapes {
+        _ if shapes.iter().enumerate().all(is_outer) => Ok(()),
+        [shape] => invalid(format!("a list of indices is one row of integers, not {shape:?}")),
+        _ => Err(Error::invalid("several lists index element by element, which is not supported")
+            .with_remedy("for all their combinations, use `numpy.ix_` on neighbouring axes")
+            .into()),
     }
-    match (array.shape(), array.dtype()) {
-        ([0], _) => Ok(Vec::new()),
-        ([_], DType::I64) => Ok(array.to_vec()?),
-        ([_], DType::I32) => widen::<i32>(array),
-        ([_], DType::I16) => widen::<i16>(array),
-        ([_], DType::I8) => widen::<i8>(array),
-        ([_], DType::U64) => widen::<u64>(array),
-        ([_], DType::U32) => widen::<u32>(array),
-        ([_], DType::U16) => widen::<u16>(array),
-        ([_], DType::U8) => widen::<u8>(array),
-        _ => invalid(format!("a list of indices is one row of integers, not {array:?}")),
+}
+
+/// The engine leaves a list's axis in its place. NumPy moves it to the front if a slice parts the
+/// list from another or from an integer, and PyTorch does so only for another list.
+fn check_in_place(indices: &[Index]) -> Result<()> {
+    let is_range = |index: &Index| matches!(index, Index::Slice { .. } | Index::Ellipsis);
+    let Some(last_list) = indices.iter().rposition(|it| matches!(it, Index::Pages(_))) else {
+        return Ok(());
+    };
+    let groups = indices.split(is_range).filter(|group| !group.is_empty()).count();
+    if groups == 1 || !indices[..last_list].iter().any(is_range) {
+        return Ok(());
     }
+    let message =
+        "a slice parts a list from an integer or another list, so NumPy would move its axis";
+    Err(Error::invalid(message).with_remedy("write the integer `i` as the slice `i:i+1`").into())
 }

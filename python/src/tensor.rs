@@ -6,7 +6,6 @@ use pyo3::{
     exceptions::PyTypeError,
     ffi,
     prelude::*,
-    pybacked::PyBackedBytes,
     types::{PyBytes, PyCapsule, PyTuple},
 };
 use tensorlane::{DType, DeviceId, Tensor};
@@ -16,12 +15,13 @@ use crate::{
     chores::Settle,
     device::{self, Device},
     error::{Result, blame, invalid, type_name},
-    export,
-    foreign::{self, Role},
+    exit, export,
+    foreign::{self, Borrowed, Origin, Role},
     fork::Owned,
     imported,
+    limits::{self, Limits},
     pool::Listing,
-    select,
+    rows, select, strings,
 };
 
 /// A tensor, and what keeps its memory known as a pool.
@@ -41,12 +41,15 @@ pub(crate) struct PyTensor {
     view: Owned<View>,
     /// Whose device memory this is, to be asked for its stream at each transfer.
     lender: Option<Py<PyAny>>,
+    /// Whose memory this is, if that can move on to other memory.
+    origin: Option<Origin>,
     _settle: Settle,
 }
 
 impl PyTensor {
     pub(crate) fn new(tensor: Tensor) -> Self {
-        Self { view: Owned::new(View { tensor, listing: None }), lender: None, _settle: Settle }
+        let view = Owned::new(View { tensor, listing: None });
+        Self { view, lender: None, origin: None, _settle: Settle }
     }
 
     /// A view of all of any array.
@@ -54,17 +57,18 @@ impl PyTensor {
         if let Ok(ours) = array.cast_exact::<Self>() {
             return Ok(ours.get().with(array.py(), ours.get().tensor().clone()));
         }
-        let Some(tensor) = foreign::borrow(array, Role::Either, None)? else {
+        let Some(Borrowed { tensor, origin }) = foreign::borrow(array, Role::Either, None)? else {
             return invalid(format!("a {} has no DLPack or buffer protocol", type_name(array)));
         };
         let lender = (!tensor.device().is_host()).then(|| array.clone().unbind());
-        Ok(Self { lender, ..Self::new(tensor) })
+        Ok(Self { lender, origin, ..Self::new(tensor) })
     }
 
     /// Another view of the same memory.
     fn with(&self, py: Python<'_>, tensor: Tensor) -> Self {
         let view = Owned::new(View { tensor, listing: self.view.peek().listing.clone() });
-        Self { view, lender: self.lender.as_ref().map(|it| it.clone_ref(py)), _settle: Settle }
+        let lender = self.lender.as_ref().map(|it| it.clone_ref(py));
+        Self { view, lender, origin: self.origin().map(|it| it.clone_ref(py)), _settle: Settle }
     }
 
     /// Has other frameworks' views of its memory be recognised, for as long as it lives.
@@ -79,16 +83,27 @@ impl PyTensor {
         &self.view.peek().tensor
     }
 
+    #[inline]
+    pub(crate) fn origin(&self) -> Option<&Origin> {
+        self.origin.as_ref()
+    }
+
+    /// Whether it is a view of a PyTorch tensor, whose indices mean what they do there.
+    fn is_torch(&self) -> bool {
+        self.origin().is_some_and(|it| it.tensor().is_some())
+    }
+
     /// The tensor for a transfer that is to follow `stream`, or else the current one.
     #[inline]
     pub(crate) fn ordered(&self, py: Python<'_>, stream: Option<CudaStream>) -> Result<Tensor> {
         let tensor = self.tensor().clone();
+        self.origin().map_or(Ok(()), |origin| origin.check(py))?;
         if tensor.device().is_host() {
             return Ok(tensor);
         }
         let lent =
             self.lender.as_ref().map(|it| foreign::borrow(it.bind(py), Role::Source, stream));
-        let stream = match (lent.transpose()?.flatten().and_then(|it| it.stream()), stream) {
+        let stream = match (lent.transpose()?.flatten().and_then(|it| it.tensor.stream()), stream) {
             (Some(stream), _) | (None, Some(CudaStream(stream))) => stream,
             (None, None) => {
                 let current = imported!(py, "_frameworks", "current_stream")?;
@@ -139,15 +154,20 @@ impl PyTensor {
 
     /// A copy of the elements of a host tensor, in row-major order.
     fn tobytes<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, &py.detach(|| self.tensor().to_vec::<u8>())?))
+        limits::room_for::<u8>(self.tensor().nbytes())?;
+        let bytes = py.detach(|| self.tensor().to_vec::<u8>())?;
+        let fill = |room: &mut [u8]| {
+            room.copy_from_slice(&bytes);
+            Ok(())
+        };
+        Ok(PyBytes::new_with(py, bytes.len(), fill)?)
     }
 
     /// A one-dimensional tensor of byte strings, whose lengths may differ.
     #[staticmethod]
     fn from_strings(strings: &Bound<'_, PyAny>) -> Result<Self> {
-        let strings: Vec<PyBackedBytes> =
-            strings.extract().map_err(|cause| blame(strings.py(), "`strings`", cause))?;
-        Ok(Self::new(Tensor::from_strings(&[strings.len()], &strings)?))
+        exit::guard_thread();
+        strings::to_tensor(strings).map(Self::new)
     }
 
     /// A copy of the elements of a tensor of byte strings, in row-major order.
@@ -156,7 +176,9 @@ impl PyTensor {
     }
 
     fn __getitem__(&self, index: &Bound<'_, PyAny>) -> Result<Self> {
-        Ok(self.with(index.py(), self.tensor().select(&select::indices(index)?)?))
+        let (_settle, tensor) = (Settle, self.tensor());
+        let indices = select::expression(index, &Limits::of_process(), self.is_torch())?;
+        Ok(self.with(index.py(), tensor.select(&indices)?))
     }
 
     fn __len__(&self) -> PyResult<usize> {
@@ -254,8 +276,10 @@ pub(crate) fn pages(
     indices: &Bound<'_, PyAny>,
     axis: isize,
 ) -> Result<PyTensor> {
-    let (_settle, py) = (Settle, pool.py());
-    let (pool, rows) = (PyTensor::over(pool)?, select::list(indices)?);
+    exit::guard_thread();
+    let (_settle, py, is_ours) = (Settle, pool.py(), pool.is_exact_instance_of::<PyTensor>());
+    let pool = PyTensor::over(pool)?;
+    let rows = rows::Reader::new(&Limits::of_process(), pool.is_torch()).pages(indices)?;
     if let Some(row) = rows.iter().find(|&&row| row < 0) {
         return invalid(format!("page {row} is negative"));
     }
@@ -263,6 +287,9 @@ pub(crate) fn pages(
     let Ok(axis) = usize::try_from(from_start) else {
         return invalid(format!("{:?} has no axis {axis}", pool.tensor()));
     };
+    if !is_ours && pool.tensor().dtype() == DType::PackedF4E2M1 && axis + 1 == pool.ndim() {
+        return invalid("PyTorch counts 4-bit floats in pairs, so their last axis has no pages");
+    }
     Ok(pool.with(py, pool.tensor().pages(axis, rows.into_iter().map(|row| row as usize))?))
 }
 
@@ -278,7 +305,9 @@ pub(crate) fn empty(
     dtype: &Bound<'_, PyAny>,
     device: Device,
 ) -> Result<PyTensor> {
+    exit::guard_thread();
     let py = shape.py();
+    Limits::of_process().rank.check(limits::length(shape).unwrap_or(1))?;
     let sizes = shape.extract::<Vec<usize>>().or_else(|_| shape.extract().map(|len| vec![len]));
     let Ok(shape) = sizes else { return invalid(format!("{shape:?} is not a shape")) };
     let name = imported!(py, "_frameworks", "dtype_name")?.call1((dtype,));

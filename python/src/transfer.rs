@@ -1,17 +1,18 @@
 //! Receives and fetches: from a call's arguments to its result or its handle.
 
 use pyo3::{prelude::*, types::PyString};
-use tensorlane::Receive;
+use tensorlane::{Code, Receive};
 
 use crate::{
     arguments::{CudaStream, Seconds},
     chores::Settle,
+    destinations::Destinations,
     device::Device,
-    error::Result,
-    foreign::Role,
+    error::{Fault, Result},
     handle::{Call, Handle, Kind},
+    import,
     operation::{Operation, Outcome, abandon},
-    value, wait,
+    select, wait,
     worker::Worker,
 };
 
@@ -47,7 +48,7 @@ pub(crate) enum Mode {
 impl<'py> Request<'_, 'py> {
     #[inline]
     pub(crate) fn run(self, mode: Mode) -> Result<Bound<'py, PyAny>> {
-        let (_settle, name) = (Settle, self.name.to_str()?);
+        let (_settle, name) = (Settle, self.worker.get().limits.name.text(self.name)?);
         let worker = self.worker.get().in_step(self.step.unwrap_or(0))?;
         let Some(peer) = self.peer else { return self.post(worker.recv_any(name), mode) };
         let peer = peer.to_str()?;
@@ -68,12 +69,13 @@ impl<'py> Request<'_, 'py> {
     ) -> Result<Bound<'py, PyAny>> {
         let Self { kind, worker, peer, name, step, timeout, target } = self;
         let (py, Target { select, out, device, stream, mapped }) = (worker.py(), target);
+        let (limits, mut destinations) = (&worker.get().limits, Destinations::default());
         if let Some(select) = select {
-            let select = crate::select::parse(select, 0).map_err(|it| it.context("`select`"))?;
+            let select = select::parse(select, limits).map_err(|it| it.context("`select`"))?;
             receive = receive.select(select);
         }
         if let Some(out) = out {
-            let out = value::from_python(out, Role::Destination, stream);
+            let out = import::out(out, limits, stream, &mut destinations);
             receive = receive.out(out.map_err(|fault| fault.context("`out`"))?);
         }
         if let Some(Device(device)) = device {
@@ -86,15 +88,34 @@ impl<'py> Request<'_, 'py> {
         if let Mode::Start = mode {
             let (worker, name) = (worker.clone().unbind(), name.clone().unbind());
             let (peer, out) = (peer.cloned().map(Bound::unbind), out.cloned().map(Bound::unbind));
-            let handle = Handle::new(pending, Call { kind, worker, peer, name, step, out });
+            destinations.mark_changed(py)?;
+            let call = Call { kind, worker, peer, name, step, out };
+            let handle = Handle::new(pending, call).writing_to(destinations);
             return Ok(Bound::new(py, handle)?.into_any());
         }
-        if !pending.is_done()
-            && let Err(interrupt) = wait::until(py, None, |cx| pending.poll_ended(cx))
-        {
-            abandon(py, Box::new(pending));
-            return Err(interrupt.into());
+        if !pending.is_done() {
+            let waited = wait::until(py, None, |cx| pending.poll_ended(cx)).map_err(Fault::from);
+            if let Err(fault) = waited.and_then(|_| Ok(destinations.check(py)?)) {
+                abandon(py, Box::new(pending));
+                destinations.mark_changed(py)?;
+                return Err(fault);
+            }
         }
-        Operation::take(&mut pending)?.to_python(py, step, out)
+        let outcome = Operation::take(&mut pending);
+        if may_have_written(&outcome) {
+            destinations.mark_changed(py)?;
+        }
+        outcome?.to_python(py, step, out)
+    }
+}
+
+#[inline]
+fn may_have_written(outcome: &tensorlane::Result<Outcome>) -> bool {
+    match outcome {
+        Ok(Outcome::Value(value) | Outcome::FromPeer(_, value) | Outcome::Latest(_, value)) => {
+            !value.is_dead()
+        }
+        Ok(_) => false,
+        Err(error) => error.code() != Code::InvalidArgument,
     }
 }

@@ -1,108 +1,12 @@
-//! Values: tensors, lists, dicts and `None` on one side, and the engine's on the other.
-
-use std::collections::BTreeMap;
+//! The engine's values, as tensors, lists, dicts and `None`.
 
 use pyo3::{
     prelude::*,
-    types::{PyDict, PyList, PyMapping, PyString, PyTuple},
+    types::{PyDict, PyList, PyTuple},
 };
-use tensorlane::{Bundle, Code, Error, Spec, Value};
+use tensorlane::{Bundle, Spec, Value};
 
-use crate::{
-    arguments::CudaStream,
-    error::{Fault, Result, blame, invalid, type_name},
-    foreign::{self, Role},
-    imported,
-    tensor::PyTensor,
-};
-
-/// The highest `max_depth` that a worker can have. It stops a list that contains itself.
-const MAX_DEPTH: usize = 256;
-
-pub(crate) fn check_depth(depth: usize) -> Result<()> {
-    if depth < MAX_DEPTH {
-        return Ok(());
-    }
-    let message = "it nests deeper than any `max_depth` allows, or contains itself";
-    Err(Error::new(Code::ResourceExhausted, message).into())
-}
-
-/// Views of the memory of `object`, which they keep alive.
-#[inline]
-pub(crate) fn from_python(
-    object: &Bound<'_, PyAny>,
-    role: Role,
-    stream: Option<CudaStream>,
-) -> Result<Value> {
-    Import { role, stream }.value(object, 0)
-}
-
-#[derive(Clone, Copy)]
-struct Import {
-    role: Role,
-    stream: Option<CudaStream>,
-}
-
-impl Import {
-    #[inline]
-    fn value(self, object: &Bound<'_, PyAny>, depth: usize) -> Result<Value> {
-        if let Ok(tensor) = object.cast_exact::<PyTensor>() {
-            return Ok(tensor.get().ordered(object.py(), self.stream)?.into());
-        }
-        if object.is_none() {
-            return Ok(Value::Dead);
-        }
-        let is_list = object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>();
-        if !is_list
-            && !object.is_instance_of::<PyDict>()
-            && let Some(tensor) = foreign::borrow(object, self.role, self.stream)?
-        {
-            return Ok(tensor.into());
-        }
-        self.bundle(object, is_list, depth).map(Into::into)
-    }
-
-    fn bundle(self, object: &Bound<'_, PyAny>, is_list: bool, depth: usize) -> Result<Bundle> {
-        check_depth(depth)?;
-        let member = |label: &dyn std::fmt::Debug, member: &Bound<'_, PyAny>| {
-            self.value(member, depth + 1).map_err(|fault| match &fault {
-                Fault::Engine(error) if error.code() == Code::ResourceExhausted => fault,
-                _ => fault.context(format_args!("member {label:?}")),
-            })
-        };
-        let bundle = if is_list {
-            let members = object.try_iter()?.enumerate().map(|(at, it)| member(&at, &it?));
-            Bundle::list(members.collect::<Result<Vec<_>>>()?)
-        } else if let Ok(mapping) = object.cast::<PyMapping>() {
-            let named = |item: Bound<'_, PyAny>| {
-                let (name, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
-                let Ok(name) = name.cast::<PyString>() else {
-                    return invalid(format!("a member's name must be a str, not {name:?}"));
-                };
-                let name = name.to_str()?.to_owned();
-                member(&name, &value).map(|value| (name, value))
-            };
-            Bundle::map(mapping.items()?.into_iter().map(named).collect::<Result<Vec<_>>>()?)?
-        } else {
-            let error = Error::invalid(format!("{} is not a value", type_name(object)));
-            let remedy = "give an array with DLPack or the buffer protocol, a list, a dict or None";
-            return Err(error.with_remedy(remedy).into());
-        };
-        if !is_bundle(object)? {
-            return Ok(bundle);
-        }
-        let metadata = object.getattr("metadata")?.extract::<BTreeMap<String, String>>();
-        Ok(bundle.with_metadata(metadata.map_err(|cause| blame(object.py(), "metadata", cause))?))
-    }
-}
-
-/// Whether it is a `tensorlane.Bundle`, which has room for metadata.
-fn is_bundle(object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    if object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PyDict>() {
-        return Ok(false);
-    }
-    object.is_instance(imported!(object.py(), "_values", "Bundle")?)
-}
+use crate::{error::Result, imported, tensor::PyTensor};
 
 pub(crate) fn to_python<'py>(py: Python<'py>, value: &Value) -> Result<Bound<'py, PyAny>> {
     match value {
@@ -154,11 +58,11 @@ fn assemble<'py, T>(
     if bundle.metadata().is_empty() {
         return Ok(plain);
     }
-    Ok(imported!(py, "_values", "Bundle")?.call1((plain, bundle.metadata()))?)
+    Ok(imported!(py, "_values", "with_metadata")?.call1((plain, bundle.metadata()))?)
 }
 
 /// What a receive into `out` returns: `out` itself, but with `None` wherever the value is dead, so
-/// that stale contents never pass for new ones.
+/// that stale contents never pass for new ones, and with a `Bundle` wherever metadata needs one.
 #[inline]
 pub(crate) fn filled<'py>(value: &Value, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
     match value {
@@ -170,18 +74,35 @@ pub(crate) fn filled<'py>(value: &Value, out: &Bound<'py, PyAny>) -> Result<Boun
 }
 
 fn filled_bundle<'py>(bundle: &Bundle, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
-    if is_bundle(out)? {
-        out.setattr("metadata", bundle.metadata())?;
-    }
-    if bundle.members().iter().all(|member| matches!(member, Value::Tensor(_))) {
+    let is_builtin = out.is_exact_instance_of::<PyList>() || out.is_exact_instance_of::<PyDict>();
+    let has_metadata = is_builtin && bundle.metadata().is_empty()
+        || imported!(out.py(), "_values", "takes_metadata")?
+            .call1((out, bundle.metadata()))?
+            .is_truthy()?;
+    if has_metadata && bundle.members().iter().all(|member| matches!(member, Value::Tensor(_))) {
         return Ok(out.clone());
     }
-    let (mut names, mut unchanged, mut members) = (bundle.names(), true, Vec::new());
+    let (mut names, mut unchanged, mut members) = (bundle.names(), has_metadata, Vec::new());
     for (at, member) in bundle.members().iter().enumerate() {
-        let given = names.next().map_or_else(|| out.get_item(at), |name| out.get_item(name))?;
+        let name = names.next();
+        let given = name.map_or_else(|| out.get_item(at), |name| out.get_item(name))?;
         let result = filled(member, &given)?;
-        unchanged &= result.is(&given);
+        if !result.is(&given) {
+            // A `Bundle` takes its members' metadata too, but keeps its memory for the next value.
+            if has_dead(member) || !out.is_instance(imported!(out.py(), "_values", "Bundle")?)? {
+                unchanged = false;
+            } else {
+                name.map_or_else(|| out.set_item(at, &result), |it| out.set_item(it, &result))?;
+            }
+        }
         members.push(Ok(result));
     }
     if unchanged { Ok(out.clone()) } else { assemble(out.py(), bundle, members.into_iter()) }
+}
+
+fn has_dead(value: &Value) -> bool {
+    match value {
+        Value::Bundle(bundle) => bundle.members().iter().any(has_dead),
+        _ => value.is_dead(),
+    }
 }

@@ -10,28 +10,31 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyString},
 };
-use tensorlane::{Code, Error};
+use tensorlane::{Code, Error, Settings};
 
 use crate::{
     arguments::{CudaStream, Seconds, Step, Version},
     chores::Settle,
     device::Device,
     error::{Result, blame},
-    foreign::Role,
+    exit,
     fork::Owned,
     handle::{Call, Handle, Kind},
+    import,
+    limits::Limits,
     logs,
     publication::Publication,
     roster, setup,
     tensor::PyTensor,
     transfer::{Mode, Request, Target},
-    value, wait,
+    wait,
 };
 
 /// The part of `tensorlane.Worker` that is written in Rust.
 #[pyclass(frozen, subclass, weakref, module = "tensorlane._native")]
 pub(crate) struct Worker {
     engine: Owned<tensorlane::Worker>,
+    pub(crate) limits: Limits,
     closed: AtomicBool,
 }
 
@@ -61,11 +64,14 @@ impl Worker {
     #[new]
     #[pyo3(signature = (name, **options))]
     fn new(py: Python<'_>, name: &str, options: Option<&Bound<'_, PyDict>>) -> Result<Self> {
+        exit::guard_thread();
         logs::collect();
-        let builder = setup::builder(py, name, options)?;
+        let mut settings = Settings::default();
+        let builder = setup::builder(py, name, options)?.settings(|it| settings = it.clone());
         let engine = py.detach(|| builder.start())?;
         roster::enter(&engine);
-        Ok(Self { engine: Owned::new(engine), closed: AtomicBool::new(false) })
+        let limits = Limits::of_worker(&settings);
+        Ok(Self { engine: Owned::new(engine), limits, closed: AtomicBool::new(false) })
     }
 
     /// The name that peers know it by, in its shortest form.
@@ -105,9 +111,9 @@ impl Worker {
 
     /// Uses only these transports with one peer, best first, in place of the worker's own list.
     fn set_transports(&self, peer: &str, transports: &Bound<'_, PyAny>) -> Result<()> {
-        let names = setup::names(transports);
+        let (engine, names) = (self.open()?, setup::names(transports));
         let names = names.map_err(|cause| blame(transports.py(), "`transports`", cause))?;
-        Ok(self.open()?.set_transports(peer, names)?)
+        Ok(engine.set_transports(peer, names)?)
     }
 
     /// Starts to deliver `value` to one receive of `name` at `peer`, and returns a handle at once.
@@ -127,8 +133,9 @@ impl Worker {
         stream: Option<CudaStream>,
     ) -> Result<Handle> {
         let (_settle, engine) = (Settle, slf.get().in_step(step.0)?);
-        let value = value::from_python(value, Role::Source, stream)?;
-        let mut delivery = engine.send(peer.to_str()?, name.to_str()?, value)?;
+        let limits = &slf.get().limits;
+        let (key, value) = (limits.name.text(&name)?, import::source(value, limits, stream)?);
+        let mut delivery = engine.send(peer.to_str()?, key, value)?;
         if let Some(Seconds(timeout)) = timeout {
             delivery = delivery.timeout(timeout);
         }
@@ -232,8 +239,9 @@ impl Worker {
         stream: Option<CudaStream>,
     ) -> Result<Publication> {
         let (_settle, engine) = (Settle, slf.get().in_step(step.0)?);
-        let value = value::from_python(value, Role::Source, stream)?;
-        let publication = engine.publish(name.to_str()?, value)?;
+        let limits = &slf.get().limits;
+        let (key, value) = (limits.name.text(&name)?, import::source(value, limits, stream)?);
+        let publication = engine.publish(key, value)?;
         Ok(Publication::new(publication, slf.unbind(), name.unbind(), step.0))
     }
 

@@ -118,7 +118,7 @@ def from_engine(
     """The exception for an error of the engine."""
     if _process.has_left_this_thread_behind():
         # A daemon thread's traceback would be noise, and printing during shutdown can abort.
-        return SystemExit()
+        return _process.leave_quietly()
     error = _CLASSES.get(Code(code), Error)(text)
     error.code, error.peer, error.key, error.remedy = Code(code), peer, key, remedy
     error.fate = fate

@@ -4,8 +4,9 @@ A framework is never imported for this: one that the program has not imported ha
 """
 
 import functools
+import gc
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._errors import InvalidArgument
 
@@ -13,22 +14,70 @@ _CUDA_MEMORY = (2, 13)  # DLPack's device types: on the device, and managed
 _LEGACY_STREAM = 1
 # DLPack before 1.0 has no read-only flag, and these export their immutable arrays through it.
 _IMMUTABLE = {"jax", "jaxlib", "tensorflow"}
+_PLAIN = {"builtins", "array", "mmap", "jaxlib", "tensorlane"}
+
+
+class Producer(NamedTuple):
+    """What is known of an array from its class."""
+
+    has_dlpack: bool
+    table: object
+    """Its table of DLPack functions, or None."""
+    is_torch: bool
+    is_numpy: bool
+    is_immutable: bool
+    is_plain: bool
+    """Whether no instance means more than its bytes, dtype and shape."""
 
 
 @functools.lru_cache(maxsize=256)
-def producer(cls: type[Any]) -> tuple[object, bool, bool] | None:
-    """A type's table of DLPack functions, whether it is PyTorch's, and whether it is immutable.
+def producer(cls: type[Any]) -> Producer:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    packages = [base.__module__.partition(".")[0] for base in cls.__mro__]
+    is_plain = packages[0] in _PLAIN
+    if torch and cls in (torch.Tensor, torch.nn.Parameter):
+        is_plain = not hasattr(cls, "has_names")
+    elif numpy and issubclass(cls, numpy.number):
+        is_plain = not issubclass(cls, numpy.timedelta64)
+    return Producer(
+        has_dlpack=hasattr(cls, "__dlpack__"),
+        table=getattr(cls, "__dlpack_c_exchange_api__", None),
+        is_torch=torch is not None and issubclass(cls, torch.Tensor),
+        is_numpy=numpy is not None and issubclass(cls, numpy.ndarray),
+        is_immutable=not _IMMUTABLE.isdisjoint(packages),
+        is_plain=is_plain,
+    )
 
-    None if it has no DLPack.
-    """
-    if not hasattr(cls, "__dlpack__"):
+
+def numpy_types(size: int) -> tuple[type, list[tuple[object, str]]] | None:
+    """`ndarray` and its plain dtypes, commonest first, if its C struct has `size` known bytes."""
+    numpy = sys.modules["numpy"]
+    if numpy.ndarray.__basicsize__ < size:
         return None
-    torch = sys.modules.get("torch")
-    is_torch = torch is not None and issubclass(cls, torch.Tensor)
-    if torch and is_torch and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError("it only wraps other tensors: give those, as from `DTensor.to_local`")
-    immutable = any(base.__module__.partition(".")[0] in _IMMUTABLE for base in cls.__mro__)
-    return getattr(cls, "__dlpack_c_exchange_api__", None), is_torch, immutable
+    dtypes = map(numpy.dtype, "fdlBie?bhqHILQFD")
+    return numpy.ndarray, [(dtype, dtype.name) for dtype in dtypes]
+
+
+def new_storage() -> object:
+    return sys.modules["torch"].UntypedStorage(64, device="cpu")
+
+
+def all_storages() -> list[object]:
+    """PyTorch's storages that Python code has seen."""
+    cls = sys.modules["torch"].UntypedStorage
+    return [it for it in gc.get_objects() if type(it) is cls]
+
+
+def mark_changed(tensors: tuple[Any, ...]) -> None:
+    """Tells autograd of an in-place change. An inference tensor has no version to count it in."""
+    torch = sys.modules["torch"]
+    try:
+        torch._C._increment_version(tensors)
+    except (TypeError, RuntimeError):
+        # Older versions take one tensor at a time.
+        for tensor in tensors:
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
 
 
 def export(array: Any, stream: int | None) -> tuple[object, int | None]:

@@ -54,13 +54,15 @@ def start() -> None:
 def _do_chores() -> None:
     while _state.exiting_thread is None:
         _native.await_chores()
-        if _state.exiting_thread is None:
-            flush_logs()
+        flush_logs()
 
 
 def flush_logs() -> None:
     """Logs what the engine has said so far."""
     with _state.logging:
+        # A thread that is stopped while it holds the lock of `stderr` aborts the exit.
+        if has_left_this_thread_behind():
+            return
         for level, message in _native.take_records():
             _logger.log(level, "%s", message)
 
@@ -88,6 +90,15 @@ def on_main_thread() -> bool:
 def has_left_this_thread_behind() -> bool:
     """Whether another thread is ending the program."""
     return _state.exiting_thread not in (None, threading.get_ident())
+
+
+def leave_quietly() -> SystemExit:
+    """What ends a thread that the exit has left behind, with no traceback."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio and (loop := asyncio._get_running_loop()):
+        # The loop would report each of its other tasks.
+        loop.set_exception_handler(lambda *_: None)
+    return SystemExit()
 
 
 def _exit() -> None:

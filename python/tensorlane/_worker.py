@@ -196,7 +196,13 @@ class Worker(_native.Worker):
         """Like `close`, without blocking the loop."""
         import asyncio
 
-        await asyncio.to_thread(self.close, timeout)
+        try:
+            closing = asyncio.get_running_loop().run_in_executor(None, self.close, timeout)
+        except RuntimeError:
+            # No thread can start once the program is ending.
+            self.close(timeout)
+        else:
+            await closing
 
     def __enter__(self) -> Self:
         return self

@@ -305,6 +305,59 @@ def test_daemon_threads_and_live_objects_do_not_disturb_the_exit(python):
         python(text).finish()
 
 
+IN_PYTHON_CODE = {
+    "__dlpack__": 'w.send("a", "x", Slow())',
+    "a mapping": 'w.publish("x", SlowDict())',
+    "__index__": 'w.recv("a", "x", step=Slow())',
+    "__float__": 'w.recv("a", "x", timeout=Slow())',
+    "an iterator": "tl.pages(np.ones(1), map(linger, [0]))",
+    "a destructor": 'w.start_recv("a", "x", out=np.ones(1).view(SlowToFree))',
+    "a wait": 'entered.set(); w.recv("a", "x")',
+    "asyncio": "asyncio.run(gather())",
+}
+
+
+@pytest.mark.parametrize("call", IN_PYTHON_CODE.values(), ids=IN_PYTHON_CODE)
+def test_a_daemon_thread_that_the_exit_finds_inside_a_call_ends_silently(python, call):
+    text = f"""
+        import asyncio, collections
+        w, entered = tl.Worker("a", linger=0), threading.Event()
+
+        def linger(*_, sleep=time.sleep, **__):
+            entered.set()
+            while True:
+                sleep(0.001)
+
+        class Slow:
+            __dlpack__ = __index__ = __float__ = linger
+
+        class SlowDict(collections.UserDict):
+            items = linger
+
+        class SlowToFree(np.ndarray):
+            __del__ = linger
+
+        class Last:
+            # Gives the thread time to wake while the interpreter is ending.
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+
+        async def gather():
+            async with w:
+                receives = asyncio.gather(*[w.start_recv("a", "x") for _ in range(20)])
+                asyncio.get_running_loop().call_soon(entered.set)
+                await receives
+
+        def work():
+            {call}
+
+        sys.last = Last()
+        threading.Thread(target=work, daemon=True).start()
+        entered.wait()
+    """
+    python(text).finish()
+
+
 def test_a_forked_child_cannot_use_or_harm_its_parents_workers(python):
     text = """
         a, b = tl.Worker("a"), tl.Worker("b")

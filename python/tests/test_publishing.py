@@ -32,10 +32,10 @@ def test_a_selection_is_what_numpy_would_take(pair, select):
     assert b.describe("a", "kv", select=select).structure.shape == fetched.shape
 
 
-def test_each_list_of_a_selection_acts_on_its_own_axis(pair):
+def test_each_list_from_ix_acts_on_its_own_axis(pair):
     a, b = pair
     a.publish("kv", CACHE)
-    fetched = b.fetch("a", "kv", select=np.s_[0, [5, 1], :, [2, 0]])
+    fetched = b.fetch("a", "kv", select=(0, *np.ix_([5, 1], range(4), [2, 0])))
     assert np.array_equal(np.asarray(fetched), CACHE[0][np.ix_([5, 1], range(4), [2, 0])])
 
 

@@ -146,6 +146,7 @@ def test_metadata_travels_with_a_bundle(move):
     out = tl.Bundle({"w": [np.zeros(2)]})
     assert move(received, out=out) is out
     assert (out.metadata, out["w"][0].tolist()) == ({"format": "pt"}, [1, 1])
+    assert out["w"].metadata == {"part": "1"}
     with pytest.raises(tl.InvalidArgument):
         tl.Bundle([], {"epoch": 3})
 

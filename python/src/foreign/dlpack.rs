@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use tensorlane::{Cuda, DeviceId, Error};
 
 use super::{
-    Array, Loan, Owner,
+    Array, Export, Owner, Producer,
     dlpack_abi::{self as dl, Managed},
     dtypes, numbers, unshared,
 };
@@ -18,22 +18,18 @@ use crate::{
 };
 
 /// The array of `object`, and for CUDA memory the stream that its pending work is ordered before.
-/// `None` if it lacks the protocol.
 pub(super) fn borrow(
     object: &Bound<'_, PyAny>,
+    producer: &Producer<'_>,
     stream: Option<CudaStream>,
-) -> Result<Option<(Array, Option<CudaStream>)>> {
-    let (py, refused) = (object.py(), |cause| unshared(object, cause));
-    let producer = imported!(py, "_frameworks", "producer")?.call1((object.get_type(),));
-    let producer: Option<(Option<Bound<'_, PyAny>>, bool, bool)> =
-        producer.map_err(refused)?.extract()?;
-    let Some((table, is_torch, is_immutable)) = producer else { return Ok(None) };
-    let (mut array, stream) = match table.and_then(|table| exchange_api(&table)) {
+) -> Result<(Array, Option<CudaStream>)> {
+    let py = object.py();
+    let (mut array, stream) = match producer.table.as_ref().and_then(exchange_api) {
         Some(api) => by_table(api, object, stream)?,
         None => by_capsule(object, stream)?,
     };
     // PyTorch conjugates and negates lazily: the memory of such a view holds other numbers.
-    if is_torch
+    if producer.is_torch
         && (object.call_method0(intern!(py, "is_neg"))?.is_truthy()?
             || dtypes::is_complex(array.dtype)
                 && object.call_method0(intern!(py, "is_conj"))?.is_truthy()?)
@@ -41,9 +37,9 @@ pub(super) fn borrow(
         let error = Error::invalid("the tensor is a lazily conjugated or negated view");
         return Err(error.with_remedy("call `resolve_conj` and `resolve_neg`").into());
     }
-    array.writable &= !is_immutable;
+    array.writable &= !producer.is_immutable;
     let stream = stream.filter(|_| !array.device.is_host());
-    Ok(Some((array, stream)))
+    Ok((array, stream))
 }
 
 fn exchange_api(table: &Bound<'_, PyAny>) -> Option<&'static dl::ExchangeApi> {
@@ -67,7 +63,7 @@ fn by_table(
     let status = unsafe { (api.managed_tensor_from_object)(object.as_ptr(), &mut managed) };
     let managed = NonNull::new(managed).filter(|_| status == 0).ok_or_else(failed)?;
     // SAFETY: the managed tensor is ours, and lives until the loan is repaid.
-    let array = unsafe { versioned(managed, Owner(Some(Loan::Managed(managed))))? };
+    let array = unsafe { versioned(managed, Owner::new(Export::Managed(managed)))? };
     if array.device.is_host() || stream.is_some() {
         return Ok((array, stream));
     }
@@ -88,7 +84,7 @@ fn by_capsule(
         export.call1((object, stream.map(|it| it.0.as_raw() as i64))).and_then(|it| it.extract());
     let (capsule, stream): (Bound<'_, PyCapsule>, Option<i64>) =
         exported.map_err(|cause| unshared(object, cause))?;
-    let owner = Owner(Some(Loan::Capsule(capsule.clone().into_any().unbind())));
+    let owner = Owner::new(Export::Object(capsule.clone().into_any().unbind()));
     // SAFETY: a capsule's name says what it holds, which lives as long as the capsule.
     let array = unsafe {
         if capsule.is_valid_checked(Some(dl::Versioned::NAME)) {

@@ -1,21 +1,31 @@
 //! Borrowing other libraries' memory, with no copy.
 
+mod array;
 mod buffer;
 mod dlpack;
 pub(crate) mod dlpack_abi;
 pub(crate) mod dtypes;
+mod frees;
+mod loan;
+mod numpy;
+mod origin;
+mod producer;
+mod torch;
 
-use std::ptr::NonNull;
+use pyo3::{intern, prelude::*};
+use tensorlane::Tensor;
 
-use pyo3::{ffi, prelude::*};
-use smallvec::SmallVec;
-use tensorlane::{Buffer, Cuda, DType, DeviceId, Error, Tensor};
-
+use self::{
+    array::{Array, numbers},
+    loan::{Export, Hold, Owner},
+    numpy::Ndarray,
+    producer::Producer,
+};
+pub(crate) use self::{frees::watch_forks, loan::Loan, origin::Origin, producer::refuse_by};
 use crate::{
     arguments::CudaStream,
-    chores,
-    error::{Result, blame, invalid, type_name},
-    pool,
+    error::{Fault, Result, blame, type_name},
+    imported,
 };
 
 /// What the engine will do with the memory.
@@ -27,150 +37,99 @@ pub(crate) enum Role {
     Either,
 }
 
-/// A view of the memory of `object`, or `None` if it has neither protocol.
+/// A view that keeps an array's memory, even if the array lets go of it.
+pub(crate) struct Borrowed {
+    pub(crate) tensor: Tensor,
+    /// What may let go of it.
+    pub(crate) origin: Option<Origin>,
+}
+
+/// Whether `object` has DLPack or the buffer protocol.
+#[inline]
+pub(crate) fn is_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(buffer::is_offered(object)
+        || object.get_type().hasattr(intern!(object.py(), "__dlpack__"))?)
+}
+
+/// Borrows the memory of `object`. `None` if it has neither protocol.
 #[inline]
 pub(crate) fn borrow(
     object: &Bound<'_, PyAny>,
     role: Role,
     stream: Option<CudaStream>,
-) -> Result<Option<Tensor>> {
+) -> Result<Option<Borrowed>> {
+    match Ndarray::plain(object) {
+        Some(array) => from_view(object, array?, role).map(Some),
+        None if is_array(object)? => borrow_any(object, role, stream).map(Some),
+        None => Ok(None),
+    }
+}
+
+fn borrow_any(
+    object: &Bound<'_, PyAny>,
+    role: Role,
+    stream: Option<CudaStream>,
+) -> Result<Borrowed> {
+    let (py, producer) = (object.py(), Producer::of(object)?);
+    if !producer.is_plain {
+        refuse_by(imported!(py, "_meaning", "of_array")?, object)?;
+    }
+    if producer.is_torch {
+        // PyTorch's own errors are stack traces, which seldom name what is wrong.
+        return from_torch(object, &producer, role, stream).or_else(|fault| {
+            refuse_by(imported!(py, "_meaning", "of_unshared_tensor")?, object).and(Err(fault))
+        });
+    }
     // The buffer protocol is the quicker, but knows no devices and few types.
-    let refusal = match buffer::borrow(object)? {
-        Some(Ok(array)) => return array.into_tensor(role).map(Some),
-        Some(Err(refusal)) => Some(refusal),
-        None => None,
-    };
-    match (dlpack::borrow(object, stream)?, refusal) {
-        (Some((array, None)), _) => array.into_tensor(role).map(Some),
-        (Some((array, Some(stream))), _) => {
-            Ok(Some(array.into_tensor(role)?.with_stream(stream.0)))
-        }
-        (None, Some(refusal)) => Err(unshared(object, refusal)),
-        (None, None) => Ok(None),
+    match buffer::borrow(object)? {
+        Some(Ok(array)) => return from_view(object, array, role),
+        Some(Err(refusal)) if !producer.has_dlpack => return Err(unshared(object, refusal)),
+        _ => {}
     }
-}
-
-fn unshared(object: &Bound<'_, PyAny>, cause: PyErr) -> crate::error::Fault {
-    blame(object.py(), format_args!("the {} cannot share its memory", type_name(object)), cause)
-}
-
-/// What keeps borrowed memory alive. Giving it back needs the interpreter.
-pub(crate) enum Loan {
-    View(Box<ffi::Py_buffer>),
-    /// A DLPack capsule. Left unconsumed, it calls the deleter itself.
-    Capsule(Py<PyAny>),
-    Managed(NonNull<dlpack_abi::Versioned>),
-}
-
-// SAFETY: only `repay` touches what a loan points to, and that is attached to the interpreter.
-unsafe impl Send for Loan {}
-// SAFETY: a shared loan offers nothing.
-unsafe impl Sync for Loan {}
-
-impl Loan {
-    #[inline]
-    pub(crate) fn repay(self, py: Python<'_>) {
-        match self {
-            // SAFETY: the view was filled in, has not moved, and is released once.
-            Self::View(mut view) => unsafe { ffi::PyBuffer_Release(&mut *view) },
-            Self::Capsule(capsule) => capsule.drop_ref(py),
-            // SAFETY: we own the managed tensor. The deleter is in the same place in every version.
-            Self::Managed(managed) => unsafe {
-                (*managed.as_ptr()).deleter.into_iter().for_each(|delete| delete(managed.as_ptr()));
-            },
-        }
-    }
-}
-
-/// The owner of a borrowed [`Buffer`], which any thread may drop.
-struct Owner(Option<Loan>);
-
-impl Drop for Owner {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(chores::defer);
-    }
-}
-
-/// An array, as its library describes it.
-struct Array {
-    /// The element whose indices are all zero.
-    first: *mut u8,
-    device: DeviceId,
-    dtype: DType,
-    shape: SmallVec<[usize; 4]>,
-    /// In elements. `None` is row-major.
-    strides: Option<SmallVec<[isize; 4]>>,
-    writable: bool,
-    owner: Owner,
-}
-
-impl Array {
-    #[inline]
-    fn into_tensor(mut self, role: Role) -> Result<Tensor> {
-        if role == Role::Destination && !self.writable {
-            return invalid("the tensor is read-only");
-        }
-        let nbytes = self.dtype.size_of(&self.shape)?;
-        if nbytes > 0 && self.first.is_null() {
-            return invalid("the tensor has no memory");
-        }
-        self.strides.take_if(|strides| nbytes == 0 || is_row_major(&self.shape, strides));
-        let reach = if self.strides.is_some() { self.reach() } else { Some((0, nbytes)) };
-        let first = self.first.addr();
-        let addresses = reach
-            .and_then(|(below, above)| Some(first.checked_sub(below)?..first.checked_add(above)?))
-            .ok_or_else(|| Error::invalid("the tensor's strides leave the address space"))?;
-
-        let Self { device, dtype, shape, strides, writable, owner, .. } = self;
-        let fits = |pool: &Buffer| role == Role::Source || pool.is_writable() == writable;
-        let (start, len) = (self.first.with_addr(addresses.start), addresses.len());
-        let buffer = match pool::containing(&addresses, &device).filter(fits) {
-            Some(pool) => pool,
-            // SAFETY: the library says that this is its array's memory, and `owner` keeps it so.
-            // The binding makes no references into it.
-            None if device.is_host() => unsafe {
-                Buffer::from_raw(start, len, device, writable, owner)
-            },
-            // SAFETY: as above.
-            None => unsafe { Cuda::import(start, len, device, writable, owner)? },
-        };
-        if strides.is_none() && buffer.len() == nbytes {
-            return Ok(Tensor::from_buffer(buffer, dtype, &shape)?);
-        }
-        let offset = first - buffer.address().addr();
-        Ok(Tensor::strided(buffer, dtype, &shape, strides.as_deref(), offset)?)
-    }
-
-    /// The bytes below the first element, and those from it on, for an array that is not empty.
-    fn reach(&self) -> Option<(usize, usize)> {
-        let (mut below, mut above) = (0usize, 1usize);
-        for (&len, &stride) in self.shape.iter().zip(self.strides.as_ref()?) {
-            let side = if stride < 0 { &mut below } else { &mut above };
-            *side = side.checked_add(stride.unsigned_abs().checked_mul(len - 1)?)?;
-        }
-        let bytes = |elements: usize| Some(elements.checked_mul(self.dtype.bits()?)?.div_ceil(8));
-        bytes(below).zip(bytes(above))
-    }
+    let (mut array, stream) = dlpack::borrow(object, &producer, stream)?;
+    let addresses = array.addresses()?;
+    Ok(Borrowed { tensor: after(array.into_tensor(addresses, role)?, stream), origin: None })
 }
 
 #[inline]
-fn is_row_major(shape: &[usize], strides: &[isize]) -> bool {
-    let mut run = 1;
-    shape.iter().zip(strides).rev().all(|(&len, &stride)| {
-        let follows = len == 1 || stride == run;
-        run = run.wrapping_mul(len as isize);
-        follows
+fn from_view(view: &Bound<'_, PyAny>, mut array: Array, role: Role) -> Result<Borrowed> {
+    let (addresses, mut origin) = (array.addresses()?, None);
+    if !addresses.is_empty() {
+        (array.owner.0.hold, origin) = origin::trace(view, &addresses)?;
+    }
+    Ok(Borrowed { tensor: array.into_tensor(addresses, role)?, origin })
+}
+
+fn from_torch(
+    tensor: &Bound<'_, PyAny>,
+    producer: &Producer<'_>,
+    role: Role,
+    stream: Option<CudaStream>,
+) -> Result<Borrowed> {
+    let py = tensor.py();
+    // Asking for the address gives a copy-on-write tensor memory of its own, so this comes first.
+    let origin = Origin::of_tensor(tensor).map_err(|cause| unshared(tensor, cause))?;
+    let (mut array, stream) = dlpack::borrow(tensor, producer, stream)?;
+    // `torch.utils.swap_tensors` refuses a tensor that is exported, and the hold is enough.
+    array.owner.0.export.take().into_iter().for_each(|export| export.release(py));
+    let addresses = array.addresses()?;
+    if !addresses.is_empty() {
+        let hold = torch::Hold::new(tensor, &addresses, array.device.is_host())?;
+        array.owner.0.hold = Some(Hold::Storage(hold));
+    }
+    Ok(Borrowed {
+        tensor: after(array.into_tensor(addresses, role)?, stream),
+        origin: Some(origin),
     })
 }
 
-/// # Safety
-/// Unless it is null or `len` is zero, `start` must point to `len` elements that outlive `'a`.
-#[inline]
-unsafe fn numbers<'a, T>(start: *const T, len: usize) -> Option<&'a [T]> {
-    match len {
-        0 => Some(&[]),
-        // SAFETY: the caller's promise.
-        _ => (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, len) }),
+fn after(tensor: Tensor, stream: Option<CudaStream>) -> Tensor {
+    match stream {
+        Some(CudaStream(stream)) => tensor.with_stream(stream),
+        None => tensor,
     }
+}
+
+fn unshared(object: &Bound<'_, PyAny>, cause: PyErr) -> Fault {
+    blame(object.py(), format_args!("the {} cannot share its memory", type_name(object)), cause)
 }
