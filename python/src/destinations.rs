@@ -1,6 +1,6 @@
 //! The frameworks' side of an `out`: whether it is still there, and what autograd must be told.
 
-use pyo3::{prelude::*, types::PyTuple};
+use pyo3::{prelude::*, sync::PyOnceLock, types::PyTuple};
 use smallvec::SmallVec;
 
 use crate::{foreign::Origin, imported};
@@ -29,7 +29,10 @@ impl Destinations {
         let tensors = || self.0.iter().filter_map(Origin::tensor);
         if tensors().next().is_some() {
             let tensors = PyTuple::new(py, tensors().collect::<SmallVec<[_; 1]>>())?;
-            imported!(py, "_frameworks", "mark_changed")?.call1((tensors,))?;
+            static COUNT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            let find =
+                || imported!(py, "_frameworks", "change_counter")?.call0().map(Bound::unbind);
+            COUNT.get_or_try_init(py, find)?.call1(py, (tensors,))?;
         }
         Ok(())
     }

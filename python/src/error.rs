@@ -72,6 +72,13 @@ fn brief(text: impl std::fmt::Display) -> String {
     text.to_string().lines().next().unwrap_or_default().chars().take(MAX_CHARS).collect()
 }
 
+/// Runs Python code from a destructor, which may have been called with an exception on its way.
+pub(crate) fn keeping_exception(py: Python<'_>, run: impl FnOnce()) {
+    let raised = PyErr::take(py);
+    run();
+    raised.into_iter().for_each(|raised| raised.restore(py));
+}
+
 /// The name of an object's type, for messages.
 pub(crate) fn type_name(object: &Bound<'_, PyAny>) -> String {
     object.get_type().fully_qualified_name().map_or("object".into(), |name| name.to_string())

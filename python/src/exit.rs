@@ -43,11 +43,14 @@ pub(crate) fn guard_thread() {
 #[cold]
 fn install() {
     // glibc runs a handler once the unwinder has left the frame that holds its record. It takes a
-    // record that lies below the stack to have been left already, and so runs the handler before
-    // any frame is unwound. Thread-local storage of a loaded library is on the heap, which counts.
-    thread_local!(static RECORD: UnsafeCell<Record> = const { UnsafeCell::new([0; 8]) });
-    // SAFETY: the record lives as long as the thread, and only the C library uses it.
-    unsafe { _pthread_cleanup_push(RECORD.with(UnsafeCell::get), sleep_at_exit, ptr::null_mut()) }
+    // record that lies outside the stack to have been left already, and so runs the handler before
+    // any frame is unwound. Hence the box: thread-local storage itself may be part of the stack.
+    thread_local!(static RECORD: Box<UnsafeCell<Record>> = Box::default());
+    if let Ok(record) = RECORD.try_with(|record| record.get()) {
+        // SAFETY: the record lives until the thread has run its handlers, and only the C library
+        // uses it.
+        unsafe { _pthread_cleanup_push(record, sleep_at_exit, ptr::null_mut()) }
+    }
 }
 
 extern "C" fn sleep_at_exit(_: *mut c_void) {

@@ -22,7 +22,7 @@ use crate::{
     bell::Bell,
     chores::{self, Settle},
     destinations::Destinations,
-    error::Result,
+    error::{Result, keeping_exception},
     fork::Owned,
     imported,
     operation::{Operation, Outcome, abandon},
@@ -98,7 +98,8 @@ impl Handle {
         {
             drop(state);
             abandon(py, receive);
-            self.destinations.mark_changed(py).unwrap_or_else(|it| it.write_unraisable(py, None));
+            // It fails only if the interpreter is ending, and then no graph is left to protect.
+            keeping_exception(py, || drop(self.destinations.mark_changed(py)));
         }
     }
 

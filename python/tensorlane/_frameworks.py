@@ -6,6 +6,7 @@ A framework is never imported for this: one that the program has not imported ha
 import functools
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._errors import InvalidArgument
@@ -68,16 +69,21 @@ def all_storages() -> list[object]:
     return [it for it in gc.get_objects() if type(it) is cls]
 
 
-def mark_changed(tensors: tuple[Any, ...]) -> None:
-    """Tells autograd of an in-place change. An inference tensor has no version to count it in."""
+def change_counter() -> Callable[[tuple[Any, ...]], None]:
+    """What tells autograd of an in-place change of tensors. It skips inference tensors."""
     torch = sys.modules["torch"]
-    try:
-        torch._C._increment_version(tensors)
-    except (TypeError, RuntimeError):
-        # Older versions take one tensor at a time.
+
+    def one_at_a_time(tensors: tuple[Any, ...]) -> None:
         for tensor in tensors:
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
+
+    all_at_once: Callable[[tuple[Any, ...]], None] = torch._C._increment_version
+    try:
+        all_at_once(())
+    except (TypeError, RuntimeError):
+        return one_at_a_time
+    return all_at_once
 
 
 def export(array: Any, stream: int | None) -> tuple[object, int | None]:
@@ -89,6 +95,8 @@ def export(array: Any, stream: int | None) -> tuple[object, int | None]:
             stream = stream or torch.cuda.current_stream(array.device).cuda_stream or _LEGACY_STREAM
             with torch.cuda.device(array.device):
                 return _capsule(array, stream=stream), stream
+    if hasattr(array, "is_deleted") and array.is_deleted():
+        raise BufferError("it has been deleted or donated")
     kind, ordinal = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (1, 0)
     if kind not in _CUDA_MEMORY:
         return _capsule(array), None

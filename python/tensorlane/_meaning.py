@@ -138,8 +138,9 @@ def _telling(value: object, names: tuple[str, ...]) -> list[str]:
 
 def _state(value: object) -> list[str]:
     """The attributes in which an instance of a subclass, or that subclass, holds data."""
+    cls: type = type(value)
     held = dict(getattr(value, "__dict__", {}))
-    for name in _declared(type(value)):
+    for name in _declared(cls):
         held.setdefault(name, getattr(value, name, None))
     return [name for name, it in held.items() if _is_data(it) and not _is_bookkeeping(name)]
 

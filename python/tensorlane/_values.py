@@ -130,7 +130,7 @@ def takes_metadata(out: Any, entries: dict[str, str]) -> bool:
     if modules is None:
         return True
     if isinstance(out, Bundle | OrderedDict):
-        out._metadata = modules
+        vars(out)["_metadata"] = modules
         return True
     # A module with no entry counts as being at its first version.
     return all(entry == {"version": 1} for entry in modules.values())

@@ -238,6 +238,23 @@ def test_fsdp_reshards_what_is_published_and_carries_on(python, only_loopback):
     assert python(text).finish(quiet=False) == "0\nTrue\n"
 
 
+def test_loans_outlast_a_fork_and_the_exit(python):
+    text = """
+        import torch
+        w, tensor, array = tl.Worker("a"), torch.ones(1 << 20), np.ones(1 << 20)
+        w.publish("w", [tensor, array])
+        sys.kept = w.start_recv("a", "x", out=torch.ones(4)), w.register(tensor)
+        if os.fork() == 0:
+            tensor.untyped_storage().resize_(0)
+            array.resize(0, refcheck=False)
+            print(np.asarray(sys.kept[1]).all())
+            sys.exit()
+        print(os.wait()[1])
+    """
+    program = python(text, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
+    assert program.finish() == "True\n0\n"
+
+
 def test_numpys_view_of_a_tensor_keeps_its_bytes(pair):
     a, b = pair
     tensor = sevens(HUGE)
@@ -322,6 +339,13 @@ def test_jax_may_delete_or_donate_a_source(pair, free, dtype):
     assert (np.asarray(b.recv("a", "x")) == 7).all()
 
 
+def test_a_jax_array_that_was_deleted_is_refused(pair):
+    source = jnp.ones(4)
+    source.delete()
+    with pytest.raises(tl.InvalidArgument, match="deleted"):
+        pair[0].send("b", "x", source)
+
+
 def loss_of(weight):
     return (weight * torch.ones(len(weight), requires_grad=True)).sum()
 
@@ -369,6 +393,13 @@ def test_autograd_knows_of_a_receive_that_failed_or_was_dropped(pair):
     loss = loss_of(weight)
     del receive
     assert is_stale(loss)
+
+
+def test_a_receive_that_an_exception_drops_lets_the_exception_pass(pair):
+    weight = torch.ones(4)
+    with pytest.raises(KeyError):
+        print(pair[1].start_recv("a", "x", out=weight), {}["missing"])
+    assert weight._version == 2
 
 
 def test_what_writes_nothing_leaves_a_graph_usable(move):

@@ -94,6 +94,7 @@ REFUSED = [
     ("quantized", lambda: torch.quantize_per_tensor(ONES, 0.1, 0, torch.qint8)),
     ("nested", lambda: torch.nested.nested_tensor([ONES, ONES[:1]])),
     ("nested", lambda: torch.nested.nested_tensor([ONES, ONES[:1]], layout=torch.jagged)),
+    ("uint4", lambda: torch.empty(2, dtype=torch.uint4)),
     ("MaskedTensor", lambda: torch.masked.masked_tensor(ONES, ONES > 0)),
     ("uninitialized", torch.nn.UninitializedParameter),
     ("`quant_state`", lambda: packed(a=1, b=1, c=1, d=1, quant_state=object())),

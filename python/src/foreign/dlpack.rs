@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use pyo3::{intern, prelude::*, types::PyCapsule};
 use smallvec::SmallVec;
-use tensorlane::{Cuda, DeviceId, Error};
+use tensorlane::{Cuda, DType, DeviceId, Error};
 
 use super::{
     Array, Export, Owner, Producer,
@@ -36,6 +36,14 @@ pub(super) fn borrow(
     {
         let error = Error::invalid("the tensor is a lazily conjugated or negated view");
         return Err(error.with_remedy("call `resolve_conj` and `resolve_neg`").into());
+    }
+    // It also exports its integers of fewer bits as if they had eight.
+    if producer.is_torch && matches!(array.dtype, DType::U8 | DType::I8) {
+        let dtype = object.getattr(intern!(py, "dtype"))?.str()?;
+        if !dtype.to_str()?.ends_with("int8") {
+            let error = Error::invalid(format!("{dtype} would arrive as {}", array.dtype));
+            return Err(error.with_remedy("view it as `torch.uint8`").into());
+        }
     }
     array.writable &= !producer.is_immutable;
     let stream = stream.filter(|_| !array.device.is_host());

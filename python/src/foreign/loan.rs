@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use pyo3::{ffi, prelude::*};
 
 use super::{dlpack_abi, numpy, torch};
-use crate::chores;
+use crate::{chores, error::keeping_exception};
 
 /// What a library has handed out for an array.
 pub(super) enum Export {
@@ -60,7 +60,7 @@ impl Loan {
                 Some(Hold::Array(hold)) => hold.release(py),
                 Some(Hold::Storage(hold)) => {
                     any_on_gpu |= matches!(hold, torch::Hold::Cuda(_));
-                    hold.release(py);
+                    keeping_exception(py, || hold.release(py));
                 }
                 Some(Hold::Export(export)) => export.release(py),
                 None => {}
@@ -68,7 +68,7 @@ impl Loan {
             export.into_iter().for_each(|export| export.release(py));
         }
         if any_on_gpu && torch::cuda::has_orphans() {
-            torch::cuda::free_orphans(py);
+            keeping_exception(py, || torch::cuda::free_orphans(py));
         }
     }
 }

@@ -45,8 +45,7 @@ pub(super) fn recognise(py: Python<'_>) -> Result<()> {
         return Ok(());
     }
     let found = imported!(py, "_frameworks", "numpy_types")?.call1((size_of::<Fields>(),))?;
-    let found: Option<(Py<PyType>, Vec<(Py<PyAny>, String)>)> = found.extract()?;
-    if let Some((ndarray, dtypes)) = found {
+    if let Some((ndarray, dtypes)) = found.extract::<Option<(_, Vec<(_, String)>)>>()? {
         let dtypes = dtypes.into_iter().filter_map(|(it, name)| Some((it, name.parse().ok()?)));
         let _ = TYPES.set(Types { ndarray, dtypes: dtypes.collect() });
     }
