@@ -63,7 +63,20 @@ pub(crate) fn blame(py: Python<'_>, what: impl std::fmt::Display, cause: PyErr) 
     if !cause.is_instance_of::<PyException>(py) {
         return cause.into();
     }
-    Error::invalid(format!("{what}: {}", cause.value(py))).into()
+    Error::invalid(format!("{what}: {}", brief(cause.value(py)))).into()
+}
+
+/// The start of the first line of `text`. A framework's message may go on with a stack trace.
+fn brief(text: impl std::fmt::Display) -> String {
+    const MAX_CHARS: usize = 160;
+    text.to_string().lines().next().unwrap_or_default().chars().take(MAX_CHARS).collect()
+}
+
+/// Runs Python code from a destructor, which may have been called with an exception on its way.
+pub(crate) fn keeping_exception(py: Python<'_>, run: impl FnOnce()) {
+    let raised = PyErr::take(py);
+    run();
+    raised.into_iter().for_each(|raised| raised.restore(py));
 }
 
 /// The name of an object's type, for messages.
