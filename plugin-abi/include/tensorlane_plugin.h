@@ -295,6 +295,10 @@ typedef struct tl_transport {
   // The peer says that it has read all of the source that `op` exposed. An error says that the
   // memory was not reachable throughout, so that the value does not count as delivered.
   tl_status (*pulled)(void *link, uint64_t op, struct tl_text *error);
+  // A send has failed, and its caller is about to get the source back. Returns once nothing that
+  // a `TL_EVENT_LENT` stood for can still be sent: wait for it to leave, or else break the link.
+  // It may block for a moment, and may overlap any call on the link but `close`.
+  void (*recall)(void *link);
 } tl_transport;
 
 // A local copy between two device types. This struct never grows.

@@ -93,6 +93,7 @@ impl<'py> Request<'_, 'py> {
             let handle = Handle::new(pending, call).writing_to(destinations);
             return Ok(Bound::new(py, handle)?.into_any());
         }
+        pending.mark_awaited();
         if !pending.is_done() {
             let waited = wait::until(py, None, |cx| pending.poll_ended(cx)).map_err(Fault::from);
             if let Err(fault) = waited.and_then(|_| Ok(destinations.check(py)?)) {

@@ -112,7 +112,8 @@ class Worker(_native.Worker):
         name: "JOB", "JOB:TASK" or "/job:J/replica:R/task:T".
         listen: "HOST:PORT". Beyond loopback, that needs a `secret` or `insecure=True`.
         transports: The only ones to use, best first, of "shm", "rdma", "ucx", "tcp" and "quic".
-        secret: 16 random bytes or more, which peers must have too.
+        secret: 16 random bytes or more, which peers must have too. The default is
+            `TENSORLANE_SECRET`. With none, only processes of the same user can be peers.
         resolver: Gives the address for a peer's name, or None if that is not known yet. It is
             called on another thread, before each attempt to connect.
         settings: `advertise`, `insecure`, `encrypt`, `checksum`, `plugins`, `cuda`, and the limits

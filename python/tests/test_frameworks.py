@@ -180,3 +180,19 @@ def test_an_export_that_nobody_takes_is_freed(pair):
     assert alive() is not None
     capsules.pop()
     eventually(lambda: alive() is None)
+
+
+@pytest.mark.parametrize("rows", [4, 4096])
+def test_a_tied_model_is_filled_in_place_and_its_tied_weight_travels_once(pair, move, rows):
+    def model():
+        embed, head = torch.nn.Embedding(rows, 64), torch.nn.Linear(64, rows, bias=False)
+        head.weight = embed.weight
+        return torch.nn.ModuleDict({"embed": embed, "head": head})
+
+    ours, theirs = model(), model()
+    move(ours.state_dict(), out=theirs.state_dict())
+    assert torch.equal(theirs.head.weight, ours.head.weight)
+    assert sum(it.received_bytes for it in pair[1].stats()) == ours.head.weight.nbytes
+    # As a checkpoint has them: apart, and equal.
+    move({name: torch.ones(rows, 64) for name in ours.state_dict()}, out=theirs.state_dict())
+    assert theirs.embed.weight.eq(1).all()

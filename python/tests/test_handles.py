@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorlane as tl
-from conftest import LARGE, PATIENCE, eventually, kinds
+from conftest import LARGE, PATIENCE, SMALL, eventually, kinds
 
 
 def number(value):
@@ -167,3 +167,16 @@ def test_threads_share_a_worker_and_every_value_arrives_once(any_pair):
     for thread in running:
         thread.join()
     assert sorted(received) == list(range(threads * each))
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_retry_into_the_same_out_neither_loses_nor_repeats_a_value(pair, size):
+    (a, b), out = pair, np.zeros(size, int)
+    handle = b.start_recv("a", "x", out=out)
+    first, second = (a.send("b", "x", np.full(size, number)) for number in (1, 2))
+    first.wait(PATIENCE)
+    retry = b.start_recv("a", "x", out=out)
+    second.wait(PATIENCE)
+    del handle
+    assert (retry.wait(PATIENCE) == 2).all()
+    assert (np.asarray(b.recv("a", "x", timeout=PATIENCE)) == 1).all()
