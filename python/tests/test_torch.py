@@ -1,10 +1,13 @@
 """The backend for torch.distributed, between real ranks."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
+
+from conftest import Program
 
 pytestmark = pytest.mark.usefixtures("only_loopback")
 
@@ -23,6 +26,30 @@ def torchrun(start):
 
 def test_point_to_point_calls_and_collectives_work_under_torchrun(torchrun):
     assert torchrun(3, HERE / "ranks/point_to_point.py").split() == ["passed"] * 3
+
+
+@pytest.fixture(scope="module")
+def like_gloo(only_loopback):
+    """One parent for all the cases, because importing torch takes longer than most of them."""
+    parent = Program(sys.executable, HERE / "ranks/like_gloo.py", "tensorlane")
+    yield parent
+    parent.end()
+
+
+@pytest.mark.parametrize(
+    "case", re.findall(r"^@case\b.*\ndef (\w+)", (HERE / "ranks/like_gloo.py").read_text(), re.M)
+)
+def test_as_on_gloo(like_gloo, case):
+    like_gloo.say(case)
+    assert like_gloo.line() == f"{case} passed", like_gloo.log
+
+
+def test_the_point_to_point_tests_of_torchs_own_suite_pass(start):
+    chosen = [f"-k{it}" for it in ("send", "recv", "monitored_barrier", "backend")]
+    suite = start(sys.executable, HERE / "ranks/torch_suite.py", "tensorlane", *chosen)
+    suite.finish(quiet=False)
+    ran, skipped = re.search(r"Ran (\d+) tests.*OK \(skipped=(\d+)\)", suite.log, re.S).groups()
+    assert int(ran) - int(skipped) >= 19
 
 
 def test_the_pipeline_example_has_the_same_losses_as_on_gloo(torchrun):

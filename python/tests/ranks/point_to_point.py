@@ -1,9 +1,10 @@
 """Run by test_torch.py on three ranks. It never imports tensorlane before torch has."""
 
+import contextlib
 import faulthandler
 import gc
+import logging.handlers
 import time
-import warnings
 import weakref
 from datetime import timedelta
 
@@ -25,6 +26,13 @@ LARGE = 1 << 20
 
 def received_bytes(group=None):
     return sum(row.received_bytes for row in tensorlane.torch.worker(group).stats())
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
 
 
 def send_and_recv_go_through_tensorlane():
@@ -97,20 +105,60 @@ def a_receive_that_has_ended_lets_go_of_its_tensor():
         time.sleep(0.01)
 
 
-def dropping_the_work_of_a_strided_receive_warns_and_consumes_nothing():
-    out, sent = torch.zeros(3, 2).T, torch.arange(6.0).view(2, 3)
-    with pytest.warns(RuntimeWarning, match="not contiguous"):
-        dist.irecv(out, PREVIOUS)
-    held = [dist.irecv(out, PREVIOUS)]
-    dist.send(sent, NEXT)
+def a_strided_receive_whose_work_is_dropped_fills_its_tensor():
+    sent = torch.arange(6.0).view(2, 3)
+    for _ in range(50):
+        first, second, third = (torch.zeros(3, 2).T for _ in range(3))
+        dist.irecv(first, PREVIOUS)
+        dist.isend(sent, NEXT)
+        dist.isend(sent + 1, NEXT)
+        dist.recv(second, PREVIOUS)
+        assert torch.equal(first, sent)
+        assert torch.equal(second, sent + 1)
+        dist.irecv(third, PREVIOUS)
+        dist.send(sent + 2, NEXT)
+        dist.barrier()
+        assert torch.equal(third, sent + 2)
+    # With no further call.
+    dist.irecv(first, PREVIOUS)
     dist.barrier()
-    with pytest.warns(RuntimeWarning, match="not contiguous"):
-        held.clear()
-    assert not out.any()
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        dist.recv(out, PREVIOUS)
-    assert not warned
-    assert torch.equal(out, sent)
+    dist.isend(sent + 3, NEXT)
+    eventually(lambda: torch.equal(first, sent + 3))
+
+
+def a_failure_of_dropped_work_is_logged():
+    records = logging.handlers.BufferingHandler(100)
+    logging.getLogger("tensorlane").addHandler(records)
+    dist.irecv(torch.zeros(2, dtype=torch.int32), PREVIOUS)
+    dist.isend(torch.ones(2), NEXT)
+    eventually(lambda: any("dropped has failed" in it.getMessage() for it in records.buffer))
+    logging.getLogger("tensorlane").removeHandler(records)
+    dist.recv(torch.zeros(2), PREVIOUS)
+
+
+def a_lazy_destination_reads_as_what_was_sent():
+    sent = torch.tensor([1 + 2j, 3 - 4j])
+    negative, conjugate = torch._neg_view(torch.zeros(2)), torch.zeros_like(sent).conj()
+    imaginary = torch.zeros_like(sent).conj().imag
+    # `dist.recv` refuses a conjugate before it gets to the backend.
+    group = dist.group.WORLD
+    for tensor, out in (sent.real, negative), (sent.conj(), conjugate), (sent.imag, imaginary):
+        for context in contextlib.nullcontext(), torch.profiler.profile():
+            out.zero_()
+            with context:
+                send = group.send([tensor], NEXT, 0)
+                group.recv([out], PREVIOUS, 0).wait()
+                send.wait()
+            assert torch.equal(out, tensor)
+
+
+def a_tensor_that_has_no_dense_memory_is_refused():
+    freed = torch.ones(LARGE, 2).T
+    freed.untyped_storage().resize_(0)
+    for tensor, reason in (freed, "freed"), (torch.eye(2).to_sparse(), "sparse_coo"):
+        for call in dist.isend, dist.irecv:
+            with pytest.raises(dist.DistBackendError, match=reason):
+                call(tensor, NEXT)
 
 
 def a_receive_from_any_rank_says_which():
@@ -246,7 +294,10 @@ for case in (
     a_batch_goes_round_the_ring,
     work_can_be_polled_or_dropped,
     a_receive_that_has_ended_lets_go_of_its_tensor,
-    dropping_the_work_of_a_strided_receive_warns_and_consumes_nothing,
+    a_strided_receive_whose_work_is_dropped_fills_its_tensor,
+    a_failure_of_dropped_work_is_logged,
+    a_lazy_destination_reads_as_what_was_sent,
+    a_tensor_that_has_no_dense_memory_is_refused,
     a_receive_from_any_rank_says_which,
     layouts_and_shapes_may_differ,
     objects_are_sent,
