@@ -28,6 +28,13 @@ class Actor:
     def nothing(self):
         return "no tensors"
 
+    @ray.method(tensor_transport="tensorlane")
+    def result_of(self, function):
+        return function()
+
+    def apply(self, function, value):
+        return function(value)
+
     def check(self, made):
         size = len(made["weights"])
         matrix = torch.arange(2 * size).to(torch.bfloat16).view(2, -1)
@@ -156,6 +163,145 @@ def test_a_dead_source_fails_the_reader_and_does_not_kill_it(reader):
     assert get(reader.echo.remote("alive")) == "alive"
 
 
+def restart(actor):
+    pid = get(actor.pid.remote())
+    ray.kill(actor, no_restart=False)
+    eventually(lambda: get(actor.pid.remote()) != pid)
+
+
+def test_an_actor_that_is_restarted_is_a_source_and_a_reader_again(source, reader):
+    phoenix = Actor.options(max_restarts=-1, max_task_retries=-1).remote()
+    kept, lost = source.make.remote(LARGE), phoenix.make.remote(LARGE)
+    assert get([phoenix.check.remote(kept), reader.check.remote(lost)]) == [True, True]
+    restart(phoenix)
+    assert get(phoenix.check.remote(kept))
+    assert get(reader.check.remote(phoenix.make.remote(LARGE)))
+    with pytest.raises(ray.exceptions.RayError, match="Unavailable"):
+        get(reader.check.remote(lost))
+
+    # This time with a result and a transfer in flight, which Ray retries.
+    pid = get(phoenix.pid.remote())
+    os.kill(pid, signal.SIGSTOP)
+    results = [reader.check.remote(phoenix.make.remote(LARGE)), phoenix.check.remote(kept)]
+    os.kill(pid, signal.SIGKILL)
+    assert get(results) == [True, True]
+    ray.kill(phoenix)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_task_that_ray_retries_gets_its_argument_again(source, tmp_path, asynchronous):
+    class Flaky:
+        def check(self, made):
+            attempt = len(list(tmp_path.iterdir()))
+            (tmp_path / str(attempt)).touch()
+            if attempt == 0:
+                os._exit(1)
+            if attempt == 1:
+                raise RuntimeError("once more")
+            return attempt, made["weights"].tolist()
+
+    class Asynchronous(Flaky):
+        async def check(self, made):
+            return Flaky.check(self, made)
+
+    options = {"max_restarts": 1, "max_task_retries": 2, "enable_tensor_transport": True}
+    flaky = ray.remote(num_cpus=0, **options)(Asynchronous if asynchronous else Flaky).remote()
+    result = flaky.check.options(retry_exceptions=True).remote(source.make.remote(3))
+    assert ray.get(result, timeout=50) == (2, [0, 1, 2])
+
+
+def test_processes_that_ray_never_tells_of_the_transport_can_use_it(source, reader):
+    @ray.remote(num_cpus=0, max_calls=1)
+    def borrow(references):
+        return ray.get(references[0]).tolist()
+
+    @ray.remote(num_cpus=0)
+    class Child:
+        @ray.method(tensor_transport="tensorlane")
+        def make(self):
+            return torch.arange(2)
+
+    @ray.remote(num_cpus=0)
+    class Controller:
+        def drive(self, source, reader):
+            return ray.get(reader.check.remote(source.make.remote(3)))
+
+        def create(self, actor_class):
+            child = actor_class[0].remote()
+            return ray.get(child.make.remote()).tolist()
+
+    assert get(borrow.remote([ray.put(torch.arange(3), _tensor_transport="tensorlane")])) == [
+        0,
+        1,
+        2,
+    ]
+    controller = Controller.remote()
+    assert get(controller.drive.remote(source, reader))
+    assert get(controller.create.remote([Child])) == [0, 1]
+
+
+def test_a_source_may_be_paused_for_longer_than_the_usual_limits(source, reader):
+    assert get(reader.check.remote(source.make.remote(1)))
+    reference, pid = source.make.remote(LARGE), get(source.pid.remote())
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        result = reader.check.remote(reference)
+        assert not ray.wait([result], timeout=12)[0]
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert get(result)
+
+
+def tied_weights():
+    weight = torch.nn.Parameter(torch.arange(1000.0))
+    model = torch.nn.ParameterDict({"embed": weight, "head": weight})
+    return {**model.state_dict(), "same": [weight.data] * 2, "part": weight.data[:10]}
+
+
+def test_tied_tensors_travel_once_and_stay_tied(source, reader):
+    def look(state):
+        tied = [state["embed"], state["head"], *state["same"]]
+        return len({it.data_ptr() for it in tied}), tied[1].sum().item(), state["part"].tolist()
+
+    before = get(reader.counted.remote())[1]
+    seen = get(reader.apply.remote(look, source.result_of.remote(tied_weights)))
+    assert seen == (1, 499500, list(range(10)))
+    assert get(reader.counted.remote())[1] - before == 4040
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_tied_tensors_fill_targets_that_are_tied_or_not(source, tied):
+    reference, embed = source.result_of.remote(tied_weights), torch.zeros(1000)
+    others = [embed.detach() if tied else embed.clone() for _ in range(2)]
+    targets = [embed, *others, torch.zeros(10)]
+    ray.experimental.set_target_for_ref(reference, targets)
+    assert get(reference)["head"] is targets[1]
+    assert all(torch.equal(it, torch.arange(len(it))) for it in targets)
+
+
+def test_tensors_arrive_as_they_do_through_the_object_store(source):
+    def unusual():
+        numbers, marked = torch.tensor([1 + 2j, 3 - 4j]), torch.ones(2)
+        marked.unit = "m"
+        return [
+            numbers.conj(),
+            numbers.conj().imag,
+            torch.ones(2, requires_grad=True),
+            torch.nn.Parameter(torch.ones(2)),
+            torch.eye(2).to_sparse(),
+            torch.quantize_per_tensor(torch.ones(2), 0.5, 1, torch.qint8),
+            torch.ones(2, device="meta"),
+            torch.ones(1).expand(3),
+            torch.ones(0),
+            torch.tensor(True),
+            marked,
+        ]
+
+    arrived = get(source.result_of.remote(unusual))
+    assert list(map(repr, arrived)) == list(map(repr, unusual()))
+    assert arrived[-1].unit == "m"
+
+
 def test_a_worker_without_the_clusters_secret_is_refused(cluster):
     worker = tensorlane.ray.worker()
     with tl.Worker("stranger") as stranger:
@@ -175,6 +321,11 @@ def test_numpy_arrays_and_settings_reach_the_actors(only_loopback, python):
             def make(self):
                 return np.arange(3)
 
+            @ray.method(tensor_transport="tensorlane")
+            def unusual(self):
+                tied, kinds = np.arange(2), ["O", "U1", ">i4", "M8[D]", "i4,f4", "g"]
+                return [tied, tied[:], *(np.ones(2, it) for it in kinds)]
+
             def address(self):
                 return tensorlane.ray.worker().address
 
@@ -185,6 +336,10 @@ def test_numpy_arrays_and_settings_reach_the_actors(only_loopback, python):
             print(repr(ray.get(source.make.remote())))
             print(ray.get(source.address.remote()).split(":")[0])
             print([(it.transport, it.received_bytes) for it in tensorlane.ray.worker().stats()])
+            first, second, *rest = ray.get(source.unusual.remote())
+            assert np.shares_memory(first, second) and second.tolist() == [0, 1]
+            expected = [np.ones(2, it) for it in ["O", "U1", ">i4", "M8[D]", "i4,f4", "g"]]
+            assert repr(rest) == repr(expected), rest
             ray.shutdown()
     """
     lines = python(text).finish(quiet=False).splitlines()
