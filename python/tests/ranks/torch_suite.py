@@ -2,7 +2,7 @@
 
     python torch_suite.py tensorlane [unittest's arguments, such as -k send]
 
-Every backend gets the tests that Gloo gets. There are three ranks, and `WORLD_SIZE=8` adds the tests
+Every backend gets the tests that Gloo gets. There are three ranks, and `WORLD_SIZE=8` adds those
 that need more. Run it in a network namespace with only loopback.
 """
 
