@@ -96,6 +96,12 @@ impl Settings {
         Ok(self)
     }
 
+    /// What stands for the silence limit where only a link is judged, and not its peer. A worker that
+    /// is patient with paused peers still leaves a dead path soon.
+    pub fn link_limit(&self) -> Duration {
+        self.silence_limit.min(Duration::from_secs(60))
+    }
+
     pub(crate) fn check_name(&self, name: &str) -> Result<()> {
         within(name.len(), self.max_name_bytes, "max_name_bytes", "a name's length")
     }

@@ -178,14 +178,14 @@ async fn lay_rails(
     direction: Direction,
 ) -> Result<Vec<(Plan, Arc<Rail>, Ends)>> {
     let runtime = pairing.bulk_runtime().clone();
-    let silence_limit = pairing.settings().silence_limit;
-    let patience = (silence_limit / 8).min(Duration::from_secs(1));
+    let link_limit = pairing.settings().link_limit();
+    let patience = (link_limit / 8).min(Duration::from_secs(1));
     let trials = Vec::from_iter(plans.iter().map(|_| Ends::default()));
     let make = plans.iter().zip(&trials).map(|(plan, Ends(own))| {
         let (card, course, sizes) = (plan.card.clone(), plan.course.clone(), plan.sizes);
         let (own, bulk) = (own.clone(), runtime.clone());
         blocking(&runtime, move || {
-            Rail::new(&card, (&course, direction), sizes, (own, bulk, silence_limit)).map(Arc::new)
+            Rail::new(&card, (&course, direction), sizes, (own, bulk, link_limit)).map(Arc::new)
         })
     });
     let rails = join_all(Vec::from_iter(make)).await;

@@ -49,7 +49,7 @@ pub(crate) struct Rail {
     completions: Arc<CompletionQueue>,
     pub(crate) fault: Fault,
     runtime: Handle,
-    silence_limit: Duration,
+    link_limit: Duration,
 }
 
 /// Fields drop in order. A pair with bound windows cannot be destroyed, and memory is free only
@@ -88,7 +88,7 @@ impl Rail {
         card: &Arc<Card>,
         (course, direction): (&Course, Direction),
         [depth, window, max_message]: [usize; 3],
-        (fault, runtime, silence_limit): (Fault, Handle, Duration),
+        (fault, runtime, link_limit): (Fault, Handle, Duration),
     ) -> Result<Self> {
         let failed = |cause| Error::io(format_args!("no queue on {}", card.nic.name), cause);
         let (attributes, receives) = (&card.nic.attributes, depth.min(128));
@@ -113,7 +113,7 @@ impl Rail {
             completions,
             fault,
             runtime,
-            silence_limit,
+            link_limit,
         })
     }
 
@@ -292,8 +292,7 @@ impl Rail {
         writable: bool,
         lingers: impl Fn(&State) -> bool + Send + 'static,
     ) {
-        let (rail, grace) =
-            (Arc::downgrade(self), if writable { GRACE } else { self.silence_limit });
+        let (rail, grace) = (Arc::downgrade(self), if writable { GRACE } else { self.link_limit });
         self.runtime.spawn(async move {
             tokio::time::sleep(grace).await;
             let Some(rail) = rail.upgrade() else { return };

@@ -120,7 +120,7 @@ impl Transport for Tcp {
 fn tune(socket: &TcpStream, pairing: &Pairing<'_>) {
     let socket = SockRef::from(socket);
     // Heartbeats watch only the frames' connection. This notices a lane that has gone dead alone.
-    let _ = socket.set_tcp_user_timeout(Some(pairing.settings().silence_limit / 2));
+    let _ = socket.set_tcp_user_timeout(Some(pairing.settings().link_limit() / 2));
     // And this keeps an idle one known to firewalls.
     let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(30)));
     if pairing.local_addr().ip() == pairing.peer_addr().ip()

@@ -13,7 +13,7 @@ use super::{Machine, PeerId, Phase};
 
 /// Links in a row that fail young, with no bulk transfer between them, before it is shunned.
 const STRIKES: u32 = 3;
-/// The first retry comes after half the silence limit. The pause then doubles this often.
+/// The first retry comes after half the link limit. The pause then doubles this often.
 const MAX_DOUBLINGS: u32 = 6;
 
 /// How a handshake has chosen among the transports.
@@ -38,7 +38,7 @@ pub(super) struct Failover {
 }
 
 impl Failover {
-    pub(super) fn linked(&mut self, choice: Choice, now: Instant, silence_limit: Duration) {
+    pub(super) fn linked(&mut self, choice: Choice, now: Instant, link_limit: Duration) {
         let Choice { connected, missed } = choice;
         if self.current.as_ref() != connected.first() {
             (self.current, self.strikes) = (connected.first().cloned(), 0);
@@ -49,18 +49,18 @@ impl Failover {
         let missed =
             missed.into_iter().filter(|(name, passes)| *passes || self.used.contains(name));
         self.missed = missed.map(|(name, _)| name).collect();
-        self.postpone(now, silence_limit);
+        self.postpone(now, link_limit);
     }
 
     /// The link has ended at this `age`. If it was not `heard`, nothing new ever came over it.
-    pub(super) fn unlinked(&mut self, age: Duration, heard: bool, silence_limit: Duration) {
+    pub(super) fn unlinked(&mut self, age: Duration, heard: bool, link_limit: Duration) {
         self.retry_at = None;
-        if age >= silence_limit {
+        if age >= link_limit {
             self.strikes = 0;
             self.retries = if self.missed.is_empty() { 0 } else { self.retries };
         }
         // Finding another link mute would take the rest of the silence limit.
-        let mute = !heard && age >= silence_limit / 4;
+        let mute = !heard && age >= link_limit / 4;
         self.strikes += if mute { STRIKES } else { 1 };
         if self.strikes >= STRIKES {
             self.strikes = 0;
@@ -74,8 +74,8 @@ impl Failover {
         self.strikes = 0;
     }
 
-    fn postpone(&mut self, now: Instant, silence_limit: Duration) {
-        let pause = silence_limit / 2 * (1 << self.retries.min(MAX_DOUBLINGS));
+    fn postpone(&mut self, now: Instant, link_limit: Duration) {
+        let pause = link_limit / 2 * (1 << self.retries.min(MAX_DOUBLINGS));
         self.retry_at = (!self.missed.is_empty()).then(|| now + pause);
     }
 }
@@ -89,12 +89,12 @@ impl<L: Clone> Machine<L> {
 
     /// A retry has connected these. Says whether that beats the link in use.
     pub(crate) fn retried(&mut self, peer: PeerId, connected: &[Arc<str>]) -> bool {
-        let (now, silence_limit) = ((self.clock)(), self.settings.silence_limit);
+        let (now, link_limit) = ((self.clock)(), self.settings.link_limit());
         let Some(session) = self.session(peer) else { return false };
         let failover = &mut session.failover;
         if failover.retry_at.is_some() {
             failover.retries += 1;
-            failover.postpone(now, silence_limit);
+            failover.postpone(now, link_limit);
         }
         connected.iter().any(|name| failover.missed.contains(name))
     }

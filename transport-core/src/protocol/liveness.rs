@@ -75,7 +75,7 @@ impl<L: Clone> Machine<L> {
     }
 
     fn watch_session(&mut self, peer: PeerId, now: Instant, stalled: bool) -> Option<Instant> {
-        let limit = self.settings.silence_limit;
+        let (limit, link_limit) = (self.settings.silence_limit, self.settings.link_limit());
         let session = self.session(peer)?;
         // One that is half due goes now, so that many peers share a few wake-ups.
         let is_due = now >= session.checked_at + session.heartbeat / 2;
@@ -109,8 +109,8 @@ impl<L: Clone> Machine<L> {
             return None;
         }
         // Half way, try another link: it may be the path that is dead, and not the peer.
-        let tried = now >= session.linked_at + limit / 4;
-        if now >= session.heard_at + limit / 2 && !session.heard && tried {
+        let tried = now >= session.linked_at + link_limit / 4;
+        if now >= session.heard_at + link_limit / 2 && !session.heard && tried {
             self.unlink(peer, Error::unavailable("the link fell silent"));
         }
         if self.is_retry_due(peer) {

@@ -158,7 +158,7 @@ impl<L: Clone> Machine<L> {
             peer.replaced.filter(|it| !greeting.we_dialled && it.0 == greeting.incarnation);
         let Some(session) = &peer.session else {
             // The handshake of the one that replaces it may still be under way.
-            if replaced.is_some_and(|(_, at)| now < at + self.settings.silence_limit) {
+            if replaced.is_some_and(|(_, at)| now < at + self.settings.link_limit()) {
                 return Err(Error::unavailable(format!("{} is meeting another worker", self.name)));
             }
             return Ok((Standing::default(), afresh));
@@ -237,7 +237,7 @@ impl<L: Clone> Machine<L> {
         // A handshake does not count as hearing from the peer: the link may carry nothing.
         (session.linked_at, session.furthest_before) = (now, session.furthest);
         let transport = choice.connected.first().cloned();
-        session.failover.linked(choice, now, self.settings.silence_limit);
+        session.failover.linked(choice, now, self.settings.link_limit());
         let hello = session.journal.ack();
         session.journal.push(&hello, |_| {})?;
         let silence_limit = greeting.silence_limit.min(self.settings.silence_limit);
@@ -293,7 +293,7 @@ impl<L: Clone> Machine<L> {
 
     /// Closes the link and stops its transfers, but keeps the session for the next one.
     pub(super) fn unlink(&mut self, peer: PeerId, cause: Error) {
-        let (now, silence_limit) = ((self.clock)(), self.settings.silence_limit);
+        let (now, link_limit) = ((self.clock)(), self.settings.link_limit());
         let Some(session) = self.session(peer) else { return };
         let Some(link) = session.link.take() else { return };
         if std::mem::take(&mut session.heard) {
@@ -301,7 +301,7 @@ impl<L: Clone> Machine<L> {
         }
         session.unlinked_at = now;
         let heard = session.furthest > session.furthest_before;
-        session.failover.unlinked(now - session.linked_at, heard, silence_limit);
+        session.failover.unlinked(now - session.linked_at, heard, link_limit);
         session.ahead.relink(false);
         let serves: Vec<_> = session.serves.values().copied().collect();
         self.effects.extend([Effect::Unlink(link, Vec::new()), Effect::Dial(peer)]);

@@ -373,6 +373,20 @@ fn a_replaced_worker_cannot_dial_back_in_while_its_successor_shakes_hands() {
 }
 
 #[test]
+fn a_worker_that_waits_a_day_for_its_peer_gives_up_a_silent_link_in_half_a_minute() {
+    let mut world = World::new(0);
+    let silence_limit = Duration::from_secs(24 * 3600);
+    world.machines[0].settings = Arc::new(crate::Settings { silence_limit, ..Default::default() });
+    world.shake_hands(0, 1);
+    let peer = world.machines[0].peer_id(&name(1));
+    for (seconds, is_linked) in [(29, true), (2, false)] {
+        (0..seconds).for_each(|_| world.pass_time(Duration::from_secs(1)));
+        assert_eq!(world.machines[0].link(peer).is_some(), is_linked);
+    }
+    assert!(world.machines[0].session(peer).is_some());
+}
+
+#[test]
 fn no_history_loses_repeats_or_reorders_a_value_or_leaves_anything_behind() {
     let seeds = std::env::var("SEED")
         .map_or(0..SEEDS, |seed| seed.parse().map(|seed| seed..seed + 1).unwrap());
