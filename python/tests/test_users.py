@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from conftest import LARGE, PATIENCE, eventually
 
 import tensorlane as tl
+from conftest import LARGE, PATIENCE, eventually
 
 SECRET = "sixteen or more bytes"
 STRANGER = """

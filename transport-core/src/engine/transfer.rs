@@ -95,7 +95,6 @@ pub(super) async fn receive(
     engine.with(|machine| machine.received(id, result, work));
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is one for a task, and it stays in place")]
 enum Origin<'a> {
     Peer(Half<'a>),
     Here(&'a Value),
