@@ -1,7 +1,8 @@
 //! Host to host.
 
 use transport_core::{
-    CopyFunction, CopyOptions, Error, Region, Result, async_trait, transport::spread,
+    CopyFunction, CopyOptions, Error, Region, Result, async_trait,
+    transport::{copy_racy, spread},
 };
 
 use crate::streaming;
@@ -48,7 +49,7 @@ fn copy_runs(src: &Region, dst: &Region, past_cache: bool) {
                 if past_cache {
                     streaming::copy(from, to, len)
                 } else {
-                    std::ptr::copy(from, to, len)
+                    copy_racy(from, to, len)
                 }
                 (from, to) = (from.add(len), to.add(len));
             }

@@ -177,17 +177,20 @@ fn an_out_that_overlaps_a_pending_source_is_right_or_refused_unwritten() {
 #[test]
 fn a_receive_changes_neither_a_publication_nor_a_send_that_is_yet_to_be_read() {
     on_every_edge(|a, b, len| {
-        let (name, memory) = (len.to_string(), bytes(len.max(100_000), 1));
-        let len = memory.nbytes();
+        let (name, memory) = (len.to_string(), bytes(len, 1));
         let receive = || b.recv(a.name(), "k").out(wrapped_anew(&memory)).wait();
         a.send(b.name(), "k", bytes(len, 2)).unwrap();
-        let publication = b.publish(&name, memory.select(&[(1..).into()]).unwrap());
+        // The sender's own, which is the very same view but another value.
+        let publication = a.publish(&name, &memory).unwrap();
         assert_refused(receive(), Code::InvalidArgument, "overlaps the source");
-        publication.unwrap().withdraw(None).wait().unwrap();
-        let delivery = b.send(a.name(), "back", memory.select(&[(..-1).into()]).unwrap()).unwrap();
-        assert_refused(receive(), Code::InvalidArgument, "overlaps the source");
-        assert_pattern(a.recv(b.name(), "back").wait().unwrap(), len - 1, 1);
-        delivery.wait().unwrap();
+        publication.withdraw(None).wait().unwrap();
+        for (from, to) in [(a, a.name().to_string()), (b, "not-up".into())] {
+            let delivery = from.send(&*to, "other", &memory).unwrap();
+            assert_refused(receive(), Code::InvalidArgument, "overlaps the source");
+            delivery.cancel();
+            delivery.wait().unwrap_err();
+        }
+        assert_pattern(&memory, len, 1);
         assert_pattern(receive().unwrap(), len, 2);
     });
 }
@@ -357,6 +360,10 @@ fn a_tied_out_takes_equal_tensors_and_refuses_different_ones_by_name() {
             r#"["embed"] and ["head"][0] are one tensor"#,
         );
         assert_pattern(&one, len, 1);
+        let (bias, out) = (blank(8), model(&one, &one));
+        let out = out.map_tensors(&mut |it| Ok(if it.nbytes() == 8 { &bias } else { it }.clone()));
+        b.recv(a.name(), "m").out(out.unwrap()).wait().unwrap_err();
+        assert_same(bias, blank(8));
         assert_same(b.recv(a.name(), "m").wait().unwrap(), different);
     });
 }
@@ -372,4 +379,59 @@ fn buffers_of_a_device_that_gives_them_all_one_address_are_neither_tied_nor_over
         b.recv(a.name(), "k").out(Bundle::list(&outs)).wait().unwrap();
         (1..).zip(&outs).for_each(|(seed, out)| assert_pattern(device::download(out), len, seed));
     });
+}
+
+#[test]
+fn a_source_that_is_overwritten_after_a_receive_gave_it_back_is_not_sent_again() {
+    const LEN: usize = 200_000;
+    let [a, b] = ["a", "b"].map(|name| worker(name).transports(["tcp"]).start().unwrap());
+    a.add_peer("b", b.address()).unwrap();
+    let (source, other) = (blank(LEN), bytes(LEN, 2).to_vec::<u8>().unwrap());
+    // The cancel has to come after the sender is done, and before the receiver knows that.
+    let caught = (0..100_000u64).any(|attempt| {
+        eventually(|| source.write::<u8>().is_ok());
+        fill(&source, 1);
+        let delivery = a.send("b", "k", &source).unwrap();
+        let mut receive = b.recv("a", "k").start().unwrap();
+        let early = receive.wait_for(Duration::from_micros(attempt % 100 * 10));
+        receive.cancel();
+        if early.unwrap_or_else(|| receive.wait()).is_ok() {
+            return delivery.wait().is_err();
+        }
+        let overwritten = source.copy_from(&other).is_ok();
+        match b.recv("a", "k").wait() {
+            Ok(value) => assert_pattern(value, LEN, 1),
+            lost => assert_refused(lost, Code::DataLoss, "overwritten"),
+        }
+        assert_eq!(delivery.wait().is_err(), overwritten);
+        overwritten
+    });
+    assert!(caught, "no cancel came at that moment");
+}
+
+#[test]
+fn a_receive_into_its_own_source_is_dropped_like_any_other() {
+    on_every_edge(|a, b, len| {
+        let memory = bytes(len, 1);
+        let receive = b.recv(a.name(), "k").out(&memory).start().unwrap();
+        a.send(b.name(), "k", &memory).unwrap().wait().unwrap();
+        eventually(|| receive.is_done() && memory.write::<u8>().is_ok());
+        fill(&memory, 9);
+        drop(receive);
+        assert_pattern(b.recv(a.name(), "k").wait().unwrap(), len, 1);
+    });
+}
+
+#[test]
+fn views_that_interleave_are_apart_however_many_runs_they_have() {
+    let (a, pool) =
+        (worker("a").start().unwrap(), Tensor::zeros(DType::U8, &[1 << 25, 3]).unwrap());
+    let column = |at: i64| pool.select(&[(..).into(), at.into()]).unwrap();
+    let _publication = a.publish("w", column(1)).unwrap();
+    a.send("a", "k", bytes(4, 1)).unwrap();
+    let into = |at| a.recv("a", "k").out(column(at).select(&[(5..9).into()]).unwrap()).wait();
+    assert_refused(into(1), Code::InvalidArgument, "overlaps the source");
+    assert_same(into(2).unwrap(), bytes(4, 1));
+    let _whole_column = a.recv("a", "k").out(column(0)).start().unwrap();
+    column(2).select(&[(..100).into()]).unwrap().to_vec::<u8>().unwrap();
 }

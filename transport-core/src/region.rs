@@ -98,7 +98,7 @@ impl Region {
     }
 
     fn unsettled(claimed: Claimed, purpose: Purpose) -> Result<Self> {
-        let reserved = Arc::new(Reservation::new(claimed.value(), purpose, Holder::Caller)?);
+        let reserved = Arc::new(Reservation::new(claimed.value(), purpose, || Holder::Caller)?);
         let (region, _) = Self::holding(claimed, CancellationToken::new(), Some(reserved));
         Ok(Self { settled: false, ..region })
     }

@@ -187,12 +187,14 @@ fn kill_sender(side: &mut Side) {
 fn lose_values(side: &mut Side) {
     await_unclaimed(&side.worker, 8);
     side.stop();
-    let posted = [(); 4].map(|()| side.worker.recv(side.peer, "posted").start().unwrap());
+    let post = |_| side.worker.recv(side.peer, "posted").out(blank(side.large())).start().unwrap();
+    let [first, second] = [(); 2].map(post);
+    let [third, fourth, fifth] =
+        [(); 3].map(|()| side.worker.recv(side.peer, "posted").start().unwrap());
     side.kill();
-    let mut arrived = Vec::from_iter(posted.into_iter().filter_map(|receive| receive.wait().ok()));
+    assert_pattern(third.wait().unwrap(), 8, 2);
+    [first, second, fourth, fifth].into_iter().for_each(|receive| _ = assert_lost(receive.wait()));
     let next = |side: &Side, name| side.worker.recv(side.peer, name).timeout(Duration::ZERO).wait();
-    // A receive for a value that had arrived may fail with its peer, but then it consumes nothing.
-    assert_pattern(arrived.pop().unwrap_or_else(|| next(side, "posted").unwrap()), 8, 2);
     for seed in 0..4 {
         match seed {
             2 => assert_pattern(next(side, "later").unwrap(), 8, 2),

@@ -8,7 +8,7 @@ use crate::{
     park::block_on,
     protocol::{Backup, Id, Work, Written},
     transport::offer_core,
-    value::{Claimed, Form, Landing, Obstacle},
+    value::{Claimed, Form, Landing, Obstacle, SourceId},
 };
 
 const ERASE_STEP: usize = 256 << 10;
@@ -18,10 +18,9 @@ impl Engine {
     pub(super) async fn make_way(
         &self,
         landing: &Arc<Landing>,
-        sender: u64,
-        exclusive: bool,
+        origin: Option<SourceId>,
     ) -> Result<()> {
-        while let Some(obstacle) = landing.begin(sender, exclusive)? {
+        while let Some(obstacle) = landing.begin(origin)? {
             match obstacle {
                 Obstacle::Writer(written) => written.cancelled().await,
                 Obstacle::Unseen(other) if other.has_room() => {

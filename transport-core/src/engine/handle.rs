@@ -211,7 +211,7 @@ impl<T> Handle<T> {
         let Some(Operation { engine, id, on_drop, .. }) = &self.operation else { return };
         let error = Error::new(Code::Cancelled, "the receive was dropped");
         // If it is no longer there, it has ended, and another thread is about to fill the slot.
-        let cancelled = engine.with(|machine| machine.fail(*id, error));
+        let cancelled = engine.with(|machine| machine.abandon(*id, error));
         let result = match !cancelled || *on_drop == OnDrop::Fence {
             true => self.slot.take_by(Instant::now() + DROP_FENCE),
             false => self.slot.take(),

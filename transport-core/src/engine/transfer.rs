@@ -15,7 +15,7 @@ use crate::{
     Buffer, Code, DeviceId, Error, Region, Result, Tensor, Value,
     protocol::{Destination, Id, LOCAL, PeerId, Placement, Source, Task, Work, mismatch},
     region::Fence,
-    value::{Claimed, Form, Landing, overlaps_source},
+    value::{Claimed, Form, Landing, SourceId},
 };
 
 /// How long a stopped send waits for its backend to let go. Some cannot without the peer, and the
@@ -50,8 +50,7 @@ pub(super) async fn receive(
     engine: Arc<Engine>,
     (task, source, destination): (Task, Source<Arc<Line>>, Destination),
 ) {
-    let Task { id, checked, stopped, notes, matched, sender, slot, span } = task;
-    let is_ahead = matched.is_some();
+    let Task { id, checked, stopped, notes, matched, source: source_id, slot, span } = task;
     let origin = match &source {
         Source::Link(line) => {
             Origin::Peer(Half::new(&engine, line, id, false, (notes, matched), &stopped))
@@ -70,7 +69,7 @@ pub(super) async fn receive(
     };
     let work = async {
         match &destination {
-            Destination::Given(landing) => receiver.fill_out(landing, sender, is_ahead).await,
+            Destination::Given(landing) => receiver.fill_out(landing, source_id).await,
             Destination::New(form, placement) if placement.mapped => receiver.map(id, form).await,
             Destination::New(form, placement) => receiver.fill_new(form, placement).await,
         }
@@ -127,19 +126,23 @@ impl Receiver<'_> {
     async fn fill_out(
         &mut self,
         landing: &Arc<Landing>,
-        sender: u64,
-        is_ahead: bool,
+        source: Option<SourceId>,
     ) -> Result<Value> {
         let (out, form) = (&landing.out, &landing.form);
-        if matches!(self.origin, Origin::Here(source) if source.overlaps(out)) {
-            return Err(overlaps_source());
-        }
         let mut staged = 0usize;
         let fitting = form.fit(out, |len| {
             staged = staged.saturating_add(len);
             self.engine.config.settings.check_allocation(staged).and_then(|()| Buffer::zeroed(len))
         })?;
-        self.engine.make_way(landing, sender, !is_ahead).await?;
+        self.engine.make_way(landing, source).await?;
+        match self.origin {
+            Origin::Here(value) if value.is_same_view(out) => return Ok(out.clone()),
+            // It is only part of what was published.
+            Origin::Here(value) if landing.is_source() && value.overlaps(out) => {
+                return Err(Error::invalid("`out` overlaps the source of the value"));
+            }
+            _ => {}
+        }
         self.fill(&fitting.landing, form).await?;
         fitting.check(out)?;
         for (from, to) in fitting.copies {

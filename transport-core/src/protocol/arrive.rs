@@ -321,10 +321,10 @@ impl<L: Clone> Machine<L> {
     pub(super) fn on_revoke(&mut self, peer: PeerId, remote: u64, error: Error) {
         if let Some(place) = self.arrival_of(peer, remote) {
             let error = if error.is_secondary() { error } else { error.context("at the sender") };
-            // A sender that closes has not changed its mind, as one that cancels or aborts has.
+            // A sender that closes or loses the bytes has not changed its mind, as one that cancels or aborts has.
             let step = self.arrivals[&place].step;
             let is_live = self.session(peer).is_some_and(|it| it.dead_steps.check(step).is_ok());
-            match is_live && error.code() == Code::Unavailable {
+            match is_live && matches!(error.code(), Code::Unavailable | Code::DataLoss) {
                 true => self.lose_arrival(place, error),
                 false => self.drop_arrival(place, error),
             }

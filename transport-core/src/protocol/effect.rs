@@ -9,7 +9,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::{Id, Outcome, PeerId, Slot, receive::Receive, send::Send, take::Taking};
 use crate::{
     Attributes, Counters, DeviceId, Error, Result, Value,
-    value::{Form, Landing, Out, Outgoing},
+    value::{Form, Landing, Out, Outgoing, SourceId},
 };
 
 /// Notes that may wait for one task. A correct peer stays far below this.
@@ -99,8 +99,8 @@ pub(crate) struct Task {
     pub(crate) notes: mpsc::Receiver<Bytes>,
     /// For a receive that is ahead of its value: cancelled once that is there.
     pub(crate) matched: Option<CancellationToken>,
-    /// For a receive: the incarnation of the sender, and where its caller waits.
-    pub(crate) sender: u64,
+    /// For a receive: where its value is from, if that is known, and where its caller waits.
+    pub(crate) source: Option<SourceId>,
     pub(crate) slot: Option<Arc<Slot>>,
     pub(crate) span: tracing::Span,
 }
@@ -116,7 +116,7 @@ impl Task {
         let (stopped, (sender, notes)) = (CancellationToken::new(), mpsc::channel(NOTE_QUEUE));
         let leash = Leash { notes: sender, _stop: stopped.clone().drop_guard() };
         let span = span.clone();
-        (Self { id, checked, stopped, notes, matched: None, sender: 0, slot: None, span }, leash)
+        (Self { id, checked, stopped, notes, matched: None, source: None, slot: None, span }, leash)
     }
 }
 

@@ -5,8 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hashbrown::HashMap;
-
 use super::{Id, Machine, PeerId, arrive::Body, effect::Litter, frame::Frame, ids_where};
 use crate::{Code, Error, Result};
 
@@ -53,33 +51,41 @@ impl<L: Clone> Machine<L> {
                 (_, Some(_)) => taken.push(place),
             }
         }
-        taken.into_iter().for_each(|place| self.lose_arrival(place, error.clone()));
-        let waiting = ids_where(&self.receives, |it| {
+        let mut waiting = ids_where(&self.receives, |it| {
             it.head.peer == peer && it.is_waiting() && self.is_bound(peer, it.head.id)
         });
-        for (id, gap) in self.gaps_awaited(peer, &waiting) {
-            self.report_gap(id, gap);
-        }
+        let before = self.new_id();
+        waiting.retain(|id| !self.keep_in_line(*id, before, error));
         self.fail_all(waiting, error);
+        taken.into_iter().for_each(|place| self.lose_arrival(place, error.clone()));
     }
 
-    /// Those of the receives `ids`, which wait for `peer`, that are in line for a gap.
-    fn gaps_awaited(&mut self, peer: PeerId, ids: &[Id]) -> Vec<(Id, Id)> {
-        let (mut lines, mut pairs) = (HashMap::new(), Vec::new());
-        for receive in ids.iter().map(|id| &self.receives[id]) {
-            let (step, edge) = (receive.head.step, receive.head.key.edge());
-            if receive.wanted.is_keyed()
-                && receive.taking.is_none()
-                && let Some(channel) = self.channels.get(step, edge).filter(|it| it.has_gap(peer))
-            {
-                let line = lines.entry((step, edge));
-                let next =
-                    line.or_insert_with(|| Vec::from_iter(channel.queued(peer)).into_iter()).next();
-                let gap = next.filter(|place| matches!(self.arrivals[place].body, Body::Lost(_)));
-                pairs.extend(gap.map(|gap| (receive.head.id, gap)));
-            }
+    /// A receive that is behind another which has yet to end may be in line for a value or a gap. It
+    /// fails only if none is left for it, so that each is met in its order.
+    fn keep_in_line(&mut self, id: Id, before: Id, error: &Error) -> bool {
+        let Some(receive) = self.receives.get_mut(&id) else { return false };
+        let (peer, channel) =
+            (receive.head.peer, self.channels.get(receive.head.step, receive.head.key.edge()));
+        let in_line =
+            channel.is_some_and(|it| it.busy.contains(&peer) && it.queued(peer).next().is_some());
+        if in_line && receive.wanted.is_keyed() && receive.taking.is_none() {
+            receive.severed.get_or_insert_with(|| Box::new((before, error.clone())));
+            return true;
         }
-        pairs
+        false
+    }
+
+    /// Fails the receives on a key that were kept in line, once nothing is left for them. Says whether any were.
+    pub(super) fn fail_severed(&mut self, step: u64, edge: &str, peer: PeerId) -> bool {
+        let Some(channel) = self.channels.get(step, edge).filter(|it| !it.busy.contains(&peer))
+        else {
+            return false;
+        };
+        let severed = |id| Some((id, self.receives.get_mut(&id)?.severed.take()?.1));
+        let severed = Vec::from_iter(channel.waiting.of_peer(peer).map_while(severed));
+        let any = !severed.is_empty();
+        severed.into_iter().rev().for_each(|(id, error)| self.fail_receive(id, error));
+        any
     }
 
     /// Turns a value into a gap. A receive that is taking it fails.

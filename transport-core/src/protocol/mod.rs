@@ -18,6 +18,7 @@ mod framing;
 #[cfg(test)]
 mod golden;
 mod ids;
+mod inline;
 mod inspect;
 mod journal;
 mod liveness;

@@ -27,7 +27,7 @@ pub(crate) struct Received {
 }
 
 pub(crate) enum Backup {
-    /// Those of a value with no ties.
+    /// Those of a value that is tied as `out` is.
     Bytes(Vec<u8>),
     Copy(Value),
     Landing(Arc<Landing>),

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Code, Error, Key, Result, key,
-    value::{Claimed, Outgoing, codec},
+    value::{Claimed, Outgoing, SourceId, codec},
 };
 
 /// Withdrawn versions that are remembered. A fetch of an older one waits, as for a future one.
@@ -91,7 +91,12 @@ impl Catalog {
 
 impl<L: Clone> Machine<L> {
     /// Publishes `value` as version `step`. The slot completes once the memory is free again.
-    pub(crate) fn publish(&mut self, step: u64, name: &str, value: Outgoing) -> Result<Started> {
+    pub(crate) fn publish(
+        &mut self,
+        step: u64,
+        name: &str,
+        mut value: Outgoing,
+    ) -> Result<Started> {
         let key = Key::new(self.name.clone(), self.name.clone(), name);
         let admitted = self.admit(step, &key).and_then(|()| {
             if self.catalog.find(name, Some(step)).is_none()
@@ -107,6 +112,7 @@ impl<L: Clone> Machine<L> {
             self.release(Litter::Outgoing(value));
             return Err(error.with_key(key::label(key.edge(), step)));
         }
+        value.keep(SourceId::publication(self.incarnation, name, step));
         let id = self.new_id();
         let slot = Arc::<Slot>::default();
         let head = self.head(id, "publish", step, LOCAL, key, Some(slot.clone()));

@@ -51,6 +51,8 @@ pub(crate) struct Receive {
     pub(super) out: Option<Out>,
     pub(super) placement: Placement,
     pub(super) taking: Option<Box<Taking>>,
+    /// Set once its session has ended: it may take only what came before this id, and else fails so.
+    pub(super) severed: Option<Box<(Id, Error)>>,
 }
 
 impl Receive {
@@ -105,7 +107,10 @@ impl<L: Clone> Machine<L> {
         // Most receives have nothing to check when they bind.
         let plain = keyed && step == 0 && head.key.incarnation().is_none();
         let warm = (self.warm_links && keyed).then(|| head.key.clone());
-        self.receives.insert(id, Box::new(Receive { head, wanted, out, placement, taking: None }));
+        self.receives.insert(
+            id,
+            Box::new(Receive { head, wanted, out, placement, taking: None, severed: None }),
+        );
         if let Some(key) = queued {
             let is_served = |it: &Self| it.receives.get(&id).is_none_or(|it| it.taking.is_some());
             match any {
@@ -175,6 +180,9 @@ impl<L: Clone> Machine<L> {
             self.start_taking(id, place);
             self.pumping = nested;
         }
+        if self.fail_severed(step, edge, peer) {
+            return self.pump(step, edge, peer);
+        }
         self.channels.prune(step, edge);
     }
 
@@ -197,13 +205,17 @@ impl<L: Clone> Machine<L> {
             let any = self.any_taker(step, edge, peer).map(|id| (ANY, id));
             waiter = named.into_iter().chain(any).min_by_key(|&(_, id)| id)?;
         }
-        let named = self.receives.get(&waiter.1)?.head.key.incarnation();
-        let fits = |place: &Id| named.is_none_or(|named| self.arrivals[place].incarnation == named);
+        let receive = self.receives.get(&waiter.1)?;
+        let named = receive.head.key.incarnation();
+        let fits = |place: &Id| {
+            named.is_none_or(|named| self.arrivals[place].incarnation == named)
+                && receive.severed.as_ref().is_none_or(|severed| *place < severed.0)
+        };
         Some((waiter, self.channels.get(step, edge)?.queued(peer).find(fits)?))
     }
 
     /// Fails a waiting receive with the gap at `place`, which is then used up.
-    pub(super) fn report_gap(&mut self, id: Id, place: Id) {
+    fn report_gap(&mut self, id: Id, place: Id) {
         let Some((mut receive, gap)) = self.receives.remove(&id).zip(self.remove_arrival(place))
         else {
             return;

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Code, Error, Fate, Key, Result, Value, key,
-    value::{HELD, Outgoing},
+    value::{HELD, Outgoing, SourceId},
 };
 
 /// How long a revoked delivery waits to hear whether a receive had already taken its value.
@@ -157,11 +157,16 @@ impl<L: Clone> Machine<L> {
             linked.map(|it| it.announce((id, step, peer), &value, eager_bytes, to, write));
 
         let slot = Arc::<Slot>::default();
-        let send = Send::new(
+        let mut send = Send::new(
             self.head(id, "send", step, peer, key.clone(), Some(slot.clone())),
             value,
             None,
         );
+        if !matches!(announced, Some(Ok(Carriage::Eager) | Err(_))) {
+            send.value
+                .iter_mut()
+                .for_each(|value| value.keep(SourceId::send(self.incarnation, id)));
+        }
         match announced {
             Some(announced) => self.file_announced(send, announced),
             None if self.bind_or_wait(peer, id) => self.announce(send),
@@ -261,14 +266,10 @@ impl<L: Clone> Machine<L> {
         let (Some(link), notes) = (session.link.clone(), session.ahead.take(transfer)) else {
             return;
         };
-        let (task, checked, worker) = (self.new_id(), self.is_checked(peer), self.incarnation);
+        let (task, checked) = (self.new_id(), self.is_checked(peer));
         let Some(send) = self.on_offer(peer, id, Carriage::Bulk) else { return };
-        let Some(value) = &mut send.value else { return };
-        // It has been read once already, for a receive that gave it back.
-        if send.committed
-            && send.answers.is_none()
-            && let Err(error) = value.reserve(worker)
-        {
+        let Some(value) = &send.value else { return };
+        if let Err(error) = value.check_intact() {
             return self.revoke(id, error);
         }
         let value = value.distinct.value().clone();
@@ -344,7 +345,7 @@ impl<L: Clone> Machine<L> {
             _ if !running => {}
             Ok(()) => {
                 send.committed = true;
-                send.value.iter_mut().for_each(Outgoing::unreserve);
+                send.value.iter().for_each(Outgoing::note_read);
                 self.tell(peer, &Frame::Confirm { transfer });
                 self.session(peer).into_iter().for_each(|session| session.failover.acquit());
             }

@@ -9,15 +9,14 @@ use super::{
     arrive::Body,
     effect::{Leash, Litter},
     frame::Frame,
+    inline::Held,
     mismatch,
 };
 use crate::{
     Code, Error, Result, Value,
-    value::{Claimed, Form, Landing, Ties},
+    value::{Form, Landing, SourceId},
 };
 
-/// The most that is copied on the spot, under the worker's lock.
-const INLINE_COPY: usize = 128 << 10;
 /// Links that may break under one receive before it gives up, so that it cannot loop for ever.
 const MAX_BROKEN_LINKS: u32 = 8;
 
@@ -54,26 +53,6 @@ pub(crate) struct Taking {
     preempted: bool,
     /// The task that has mapped the value.
     lease: Option<Id>,
-}
-
-impl Placement {
-    /// Whether ordinary host memory will do.
-    pub(crate) fn is_plain(&self) -> bool {
-        self.device.as_ref().is_none_or(|device| device.is_host())
-            && self.attributes == Default::default()
-    }
-
-    fn accepts(&self, value: &Value) -> bool {
-        let placed = |tensor: &crate::Tensor| match &self.device {
-            Some(device) if device.is_host() || self.attributes.on_host => {
-                tensor.device().is_host()
-            }
-            Some(device) => tensor.device() == device,
-            None => tensor.device().is_host(),
-        };
-        let special = crate::Attributes { on_host: false, ..self.attributes } != Default::default();
-        !special && value.tensors().all(placed)
-    }
 }
 
 impl Taking {
@@ -144,10 +123,14 @@ impl<L: Clone> Machine<L> {
         arrival.taker = Some(id);
         let taking =
             receive.taking.get_or_insert_with(|| Taking::new(place, peer, form.clone(), None));
-        let fits = is_bulk && taking.transfer.is_some() && taking.form == form;
+        let fits = is_bulk
+            && taking.transfer.is_some()
+            && taking.form == form
+            && (asked == taking.transfer || asked.is_none())
+            && taking.landing.as_ref().is_none_or(|landing| landing.catch_up());
         let (was_ahead, transfer) = (taking.ahead.take().is_some(), taking.transfer);
         (taking.arrival, taking.form, taking.given) = (place, form, given);
-        match fits && (asked == transfer || asked.is_none()) {
+        match fits {
             true => taking.unused = None,
             false => taking.landing = None,
         }
@@ -222,25 +205,12 @@ impl<L: Clone> Machine<L> {
             (arrival.peer, arrival.remote.unwrap_or(0), arrival.is_borrowed());
         let source = match &mut arrival.body {
             Body::Held(value) => {
-                let (form, placement) = (&taking.form, &receive.placement);
-                // The sender may change its memory once it has heard of this, even in one worker.
+                let held = Held { value, form: &taking.form, borrowed };
                 let done = match &taking.given {
-                    None if !placement.accepts(value) => None,
-                    None if !borrowed => Some((value.clone(), None)),
-                    None if !placement.is_plain() => None,
-                    None if placement.mapped && form.nbytes() > self.settings.eager_bytes => None,
-                    None => pack(value, form)
-                        .and_then(|it| form.with_bytes(&it).ok())
+                    Some(out) => held.copy_to(out).map(|backup| (out.clone(), Some(backup))),
+                    None => held
+                        .hand_over(&receive.placement, self.settings.eager_bytes)
                         .map(|it| (it, None)),
-                    Some(out) if borrowed && value.is_same_view(out) => Some((out.clone(), None)),
-                    Some(out) => copy_at_once(value, form, out).map(|bytes| {
-                        let backup = if borrowed {
-                            Backup::Bytes(bytes)
-                        } else {
-                            Backup::Copy(value.clone())
-                        };
-                        (out.clone(), Some(backup))
-                    }),
                 };
                 if let Some((value, backup)) = done {
                     return self.succeed(id, value, backup);
@@ -286,12 +256,14 @@ impl<L: Clone> Machine<L> {
         let taking = receive.taking.as_deref_mut()?;
         let (task, leash) = Task::new(transfer, checked, &receive.head.span);
         let arrival = self.arrivals.get(&taking.arrival).filter(|_| matched.is_none());
-        let session = self.peers.get(&peer).and_then(|peer| peer.session.as_ref());
-        let sender = arrival.map(|it| it.incarnation).or(session.map(|it| it.incarnation));
+        let origin = arrival.and_then(|it| match it.edge {
+            Some(_) => Some(SourceId::send(it.incarnation, it.remote?)),
+            None => Some(SourceId::publication(it.incarnation, receive.head.key.name(), it.step)),
+        });
+        let ahead = matched.as_ref().map(|_| task.stopped.clone());
         let borrowed = arrival.is_some_and(|arrival| arrival.is_borrowed());
         taking.unused = matched.as_ref().map(|_| transfer);
-        let task =
-            Task { matched, sender: sender.unwrap_or(0), slot: receive.head.slot.clone(), ..task };
+        let task = Task { matched, source: origin, slot: receive.head.slot.clone(), ..task };
         (taking.task, taking.transfer) = (Some((transfer, Some(leash))), bulk.then_some(transfer));
         let can_map = match &source {
             Source::Link(_) => true,
@@ -301,7 +273,7 @@ impl<L: Clone> Machine<L> {
         taking.lease = mapped.then_some(transfer);
         let destination = match &taking.given {
             Some(out) => {
-                let new = || Landing::new(out.clone(), taking.form.clone());
+                let new = || Landing::new(out.clone(), taking.form.clone(), ahead);
                 Destination::Given(taking.landing.get_or_insert_with(new).clone())
             }
             None => {
@@ -432,6 +404,12 @@ impl<L: Clone> Machine<L> {
         self.advance(id);
     }
 
+    /// Like [`fail`](Self::fail), for a receive whose result nobody will see, whatever that was to be.
+    pub(crate) fn abandon(&mut self, id: Id, error: Error) -> bool {
+        self.taking(id).map(|taking| taking.failure.take());
+        self.fail(id, error)
+    }
+
     /// Has a receive from any peer let go of its value, and wait for another.
     pub(super) fn preempt(&mut self, id: Id) {
         let Some(taking) = self.taking(id).filter(|it| !it.preempted) else { return };
@@ -497,14 +475,12 @@ impl<L: Clone> Machine<L> {
             arrival.turn = turn;
         }
         let (keyed, doom, is_gap) = (arrival.edge.is_some(), arrival.doom.take(), arrival.is_gap());
-        let loss = match (&arrival.body, &failure) {
-            (_, None) => None,
-            (Body::Lost(error), _) => Some(error.clone()),
-            (_, Some(error)) => {
-                Some(error.clone()).filter(|it| arrival.damaged && it.code() == Code::DataLoss)
-            }
+        // A receive that has failed for a cause of its own leaves the news to the next.
+        let is_news = |error: &Error| match &arrival.body {
+            Body::Lost(loss) => loss.code() == error.code(),
+            _ => arrival.damaged && error.code() == Code::DataLoss,
         };
-        let loss = loss.filter(|_| keyed && doom.is_none());
+        let loss = failure.clone().filter(|error| is_news(error) && keyed && doom.is_none());
         let incarnation = arrival.incarnation;
         match failure.clone().and_then(|error| Some((self.receives.remove(&id)?, error))) {
             Some((mut receive, error)) => {
@@ -540,28 +516,4 @@ impl<L: Clone> Machine<L> {
             self.ask_ahead(step, edge, peer);
         }
     }
-}
-
-/// The bytes of a small host value.
-fn pack(value: &Value, form: &Form) -> Option<Vec<u8>> {
-    let small = (form.nbytes() <= INLINE_COPY).then(|| form.ties.distinct(value))?;
-    let (source, mut bytes) = (Claimed::source(small).ok()?, Vec::new());
-    if source.nbytes() > 0 {
-        source.on_host().then(|| source.append_to(&mut bytes))?;
-    }
-    Some(bytes)
-}
-
-/// Copies a small host value to `out` and returns its bytes, unless there is more to it than that.
-fn copy_at_once(value: &Value, form: &Form, out: &Value) -> Option<Vec<u8>> {
-    if form.nbytes() == 0 {
-        return Some(Vec::new());
-    }
-    let destination = Claimed::destination(out.clone()).ok().filter(Claimed::on_host)?;
-    let is_plain = form.nbytes() <= INLINE_COPY
-        && form.ties.is_empty()
-        && Ties::of(out).is_empty()
-        && !value.overlaps(out)
-        && Landing::is_clear(out);
-    is_plain.then(|| pack(value, form))?.inspect(|bytes| destination.fill(bytes))
 }

@@ -125,6 +125,23 @@ impl Plan {
             && (self.run, &self.outer) == (other.run, &other.outer)
     }
 
+    /// Whether all runs of both repeat with one period, and take different parts of it, as two columns
+    /// of a matrix do.
+    pub(crate) fn interleaves(&self, address: usize, other: &Self, other_address: usize) -> bool {
+        let strides = self.outer.iter().chain(&other.outer).map(|axis| axis.stride.unsigned_abs());
+        let period = strides.fold(0, |mut a, mut b| {
+            while b != 0 {
+                (a, b) = (b, a % b);
+            }
+            a
+        });
+        let distance =
+            (other_address as i128 + other.start as i128) - (address as i128 + self.start as i128);
+        distance.checked_rem_euclid(period as i128).is_some_and(|distance| {
+            self.run as i128 <= distance && distance + other.run as i128 <= period as i128
+        })
+    }
+
     /// The length of each run, before neighbours are merged.
     pub(crate) fn run_len(&self) -> usize {
         self.run

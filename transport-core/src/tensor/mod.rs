@@ -5,6 +5,7 @@ mod buffer;
 mod dtype;
 mod index;
 mod layout;
+mod racy;
 mod strings;
 
 use std::{fmt, ops::Range, sync::Arc};
@@ -25,6 +26,7 @@ pub use self::{
     buffer::Buffer,
     dtype::{DType, Element},
     index::Index,
+    racy::copy_racy,
 };
 use crate::{
     Completion, DeviceId, Error, Result, Stream,
@@ -324,7 +326,7 @@ impl Tensor {
             // SAFETY: runs lie inside the buffer and add up to `bytes.len()`. The use excludes a
             // mutable borrow of the buffer, so `bytes` is other memory.
             unsafe {
-                std::ptr::copy_nonoverlapping(base.add(run.start), to, run.len());
+                copy_racy(base.add(run.start), to, run.len());
                 to = to.add(run.len());
             }
         }
@@ -340,7 +342,7 @@ impl Tensor {
         for run in self.runs(offset..offset + bytes.len()) {
             // SAFETY: as in `gather`; the use excludes every borrow of the buffer.
             unsafe {
-                std::ptr::copy_nonoverlapping(from, base.add(run.start), run.len());
+                copy_racy(from, base.add(run.start), run.len());
                 from = from.add(run.len());
             }
         }
@@ -366,6 +368,11 @@ impl Tensor {
         (self.dtype(), self.shape(), self.device())
             == (other.dtype(), other.shape(), other.device())
             && self.0.plan.is_same(ours, &other.0.plan, theirs)
+    }
+
+    /// Whether the strides alone show that the two have no byte in common.
+    pub(crate) fn interleaves(&self, other: &Self) -> bool {
+        self.0.plan.interleaves(self.buffer().position(), &other.0.plan, other.buffer().position())
     }
 
     #[inline]

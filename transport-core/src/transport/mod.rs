@@ -38,8 +38,8 @@ pub use self::{
     scheduler::offer_core,
 };
 pub(crate) use self::{memory::cannot_map, scheduler::request_slice};
-pub use crate::net::Counterpart;
 use crate::{Code, Device, DeviceType, Error, Result};
+pub use crate::{net::Counterpart, tensor::copy_racy};
 
 /// A way of reaching other workers.
 #[async_trait]

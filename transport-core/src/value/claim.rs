@@ -152,7 +152,7 @@ impl Out {
             ties if ties.is_empty() => value.check_disjoint(),
             ties => ties.distinct(value).check_disjoint(),
         }?;
-        let _reservation = Reservation::new(value, Purpose::Destination, Holder::Caller)?;
+        let _reservation = Reservation::new(value, Purpose::Destination, || Holder::Caller)?;
         Ok(Self { claimed, _reservation })
     }
 

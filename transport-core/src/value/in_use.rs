@@ -8,14 +8,14 @@ use std::{
     collections::BTreeMap,
     ops::Range,
     sync::{
-        Mutex, MutexGuard, Once, PoisonError, Weak,
+        Arc, Mutex, MutexGuard, Once, PoisonError, Weak,
         atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst},
     },
 };
 
 use hashbrown::{HashMap, HashSet};
 
-use super::Landing;
+use super::{Landing, source::Stake};
 use crate::{Buffer, Code, Error, Result, Tensor, Value};
 
 /// A tensor whose runs are shorter is filed by its span.
@@ -86,8 +86,7 @@ impl Counts {
 #[derive(Clone)]
 pub(crate) enum Holder {
     Caller,
-    /// The worker with this incarnation.
-    Worker(u64),
+    Source(Arc<Stake>),
     Landing(Weak<Landing>),
 }
 
@@ -99,19 +98,29 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
-    /// For a transfer.
+    /// For a transfer. One of a small tensor that fills its buffer is only counted there.
     ///
     /// # Errors
     /// `FailedPrecondition` while a copy conflicts with it.
     #[inline]
-    pub(crate) fn new(value: &Value, purpose: Purpose, holder: Holder) -> Result<Self> {
-        let mut reservation = Self { purpose, counted: None, filed: None };
+    pub(crate) fn new(
+        value: &Value,
+        purpose: Purpose,
+        holder: impl FnOnce() -> Holder,
+    ) -> Result<Self> {
         match value {
             Value::Tensor(tensor) if tensor.is_small_and_whole() => {
-                reservation.count(tensor.buffer(), purpose.excluded_by())?;
+                let mut reservation = Self { purpose, counted: None, filed: None };
+                reservation.count(tensor.buffer(), purpose.excluded_by()).map(|()| reservation)
             }
-            _ => reservation.file(&mut Table::lock(), value, holder)?,
+            _ => Self::by_address(value, purpose, holder()),
         }
+    }
+
+    /// Like [`new`](Self::new), but always in the table.
+    pub(super) fn by_address(value: &Value, purpose: Purpose, holder: Holder) -> Result<Self> {
+        let mut reservation = Self { purpose, counted: None, filed: None };
+        reservation.file(&mut Table::lock(), value, holder)?;
         Ok(reservation)
     }
 
@@ -141,7 +150,11 @@ impl Reservation {
 
     fn file(&mut self, table: &mut Locked, value: &Value, holder: Holder) -> Result<()> {
         let mut rivals = self.purpose.excluded_by().iter();
-        if let Some(rival) = rivals.find(|rival| table.any(**rival, value, |_, _| true)) {
+        let mut is_in_the_way = |rival: &&Purpose| match rival {
+            Purpose::Source => !table.overwrite_sources(value),
+            _ => table.any(**rival, value, |_, _| true),
+        };
+        if let Some(rival) = rivals.find(&mut is_in_the_way) {
             return Err(rival.conflict());
         }
         self.filed = table.insert(self.purpose, value, holder).map(|id| (table.process, id));
@@ -274,8 +287,31 @@ impl Locked {
         Some(entry)
     }
 
+    /// Says whether every send and publication in `memory` has been read. If so, they count as overwritten.
+    pub(super) fn overwrite_sources(&mut self, memory: &Value) -> bool {
+        let mut stakes = Vec::new();
+        let any_unread = self.any(Purpose::Source, memory, |_, holder| {
+            let Holder::Source(stake) = holder else { return true };
+            stakes.push(stake.clone());
+            stake.is_unread()
+        });
+        !any_unread && stakes.iter().all(|stake| stake.overwrite())
+    }
+
     /// Shows `found` each entry that has a byte in common with `value`, until it returns true.
     pub(super) fn any(
+        &mut self,
+        purpose: Purpose,
+        value: &Value,
+        mut found: impl FnMut(&Value, &Holder) -> bool,
+    ) -> bool {
+        self.any_near(purpose, value, |theirs, holder| {
+            theirs.overlaps(value) && found(theirs, holder)
+        })
+    }
+
+    /// Like [`any`](Self::any), but also shows some that only interleave with it.
+    pub(super) fn any_near(
         &mut self,
         purpose: Purpose,
         value: &Value,
@@ -286,9 +322,8 @@ impl Locked {
             return false;
         }
         let (span, mut seen) = (value.span(), HashSet::new());
-        let mut is_it = |id: u64, entry: &Entry| {
-            seen.insert(id) && entry.value.overlaps(value) && found(&entry.value, &entry.holder)
-        };
+        let mut is_it =
+            |id: u64, entry: &Entry| seen.insert(id) && found(&entry.value, &entry.holder);
         for id in Vec::from_iter(spans.meeting(span.clone())) {
             let Some(entry) = entries.get_mut(&id) else { continue };
             match entry.span.take_if(|(_, met)| std::mem::replace(met, true)) {
@@ -373,14 +408,14 @@ mod tests {
                 })));
                 let mut found = HashSet::new();
                 Table::lock().any(Purpose::Source, &value, |_, holder| {
-                    matches!(holder, Holder::Worker(number) if !found.insert(*number))
+                    matches!(holder, Holder::Source(stake) if !found.insert(stake.id().incarnation))
                 });
                 let shared = held.iter().filter(|it| !it.0.is_disjoint(&cells));
                 assert_eq!(found, shared.map(|it| it.1).collect());
                 if action == 0 && !held.is_empty() {
                     held.swap_remove(0);
                 } else {
-                    let reserved = Reservation::new(&value, Purpose::Source, Holder::Worker(number));
+                    let reserved = Reservation::new(&value, Purpose::Source, || Holder::Source(Arc::new(Stake::new(number))));
                     held.push((cells, number, reserved.unwrap()));
                 }
             }

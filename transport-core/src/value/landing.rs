@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
-    Claimed, Form,
+    Claimed, Form, SourceId,
     in_use::{Holder, Purpose, Reservation, Table},
 };
 use crate::{Code, Error, Result, Value};
@@ -28,7 +28,7 @@ pub(crate) struct Landing {
     state: Mutex<State>,
     /// Held from the first byte until the value is saved or this is dropped.
     reservation: Mutex<Option<Reservation>>,
-    /// Whether `out` is the very source of the value, in another worker of this process.
+    /// Whether `out` is the very source of the value, which was sent within this process.
     is_source: AtomicBool,
     /// Cancelled once nothing more is written.
     written: CancellationToken,
@@ -36,10 +36,10 @@ pub(crate) struct Landing {
 }
 
 enum State {
-    /// With `exclusive`, other receives wait. One that is ahead of its value cannot ask that.
-    Writing {
-        exclusive: bool,
-    },
+    /// Its transfer is ahead of its value, which may never come. Another receive does not wait for that,
+    /// but stops the transfer with this.
+    Ahead(CancellationToken),
+    Writing,
     /// With a [sample](Claimed::sample) of the bytes, unless the caller is only waiting for them.
     Whole(Option<u32>),
     Saved(Saved),
@@ -63,12 +63,13 @@ pub(crate) enum Obstacle {
 }
 
 impl Landing {
-    pub(crate) fn new(out: Value, form: Arc<Form>) -> Arc<Self> {
+    /// `ahead` stops the transfer, if that is ahead of its value.
+    pub(crate) fn new(out: Value, form: Arc<Form>, ahead: Option<CancellationToken>) -> Arc<Self> {
         let written = CancellationToken::new();
         Arc::new(Self {
             out,
             form,
-            state: Mutex::new(State::Writing { exclusive: false }),
+            state: Mutex::new(ahead.map_or(State::Writing, State::Ahead)),
             reservation: Mutex::new(None),
             is_source: AtomicBool::new(false),
             _on_drop: written.clone().drop_guard(),
@@ -76,54 +77,60 @@ impl Landing {
         })
     }
 
-    /// Whether nothing else has a stake in the memory of `out`, so that it can be written at once.
+    /// The value that its transfer was ahead of has come. Says whether that is still running.
+    pub(crate) fn catch_up(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_running = matches!(&*state, State::Ahead(stop) if !stop.is_cancelled());
+        if is_running {
+            *state = State::Writing;
+        }
+        is_running
+    }
+
+    /// Whether it is plain that nothing else has a stake in `out`, so that it can be written at once.
     #[inline]
     pub(crate) fn is_clear(out: &Value) -> bool {
         const STAKES: [Purpose; 2] = [Purpose::Source, Purpose::Landing];
         !Table::may_have(&STAKES) || {
             let mut table = Table::lock();
-            !STAKES.into_iter().any(|purpose| table.any(purpose, out, |_, _| true))
+            !STAKES
+                .into_iter()
+                .any(|purpose| table.any_near(purpose, out, |it, _| it.may_overlap(out)))
         }
     }
 
-    /// Takes `out` for a value of the worker with the incarnation `sender`, or says what is in the way.
+    /// Takes `out` for the value of this send or publication, or says what is in the way.
     ///
     /// # Errors
     /// `InvalidArgument` if a send or a publication has yet to read that memory.
-    pub(crate) fn begin(
-        self: &Arc<Self>,
-        sender: u64,
-        exclusive: bool,
-    ) -> Result<Option<Obstacle>> {
+    pub(crate) fn begin(self: &Arc<Self>, origin: Option<SourceId>) -> Result<Option<Obstacle>> {
         // Declared first, so that none is dropped under the table's lock.
         let mut others = Vec::new();
         let mut table = Table::lock();
-        let is_changed = |source: &Value, holder: &Holder| {
-            let is_senders = matches!(holder, Holder::Worker(worker) if *worker == sender);
-            let is_source = is_senders && source.is_same_view(&self.out);
-            self.is_source.fetch_or(is_source, Relaxed);
-            !is_source
-        };
-        if table.any(Purpose::Source, &self.out, is_changed) {
-            return Err(overlaps_source());
-        }
         table.any(Purpose::Landing, &self.out, |_, holder| {
             others.extend(holder.landing().filter(|other| !Arc::ptr_eq(other, self)));
             false
         });
-        let mut shared = false;
         for other in &others {
-            let mut state = other.state.lock();
-            match *state {
-                State::Writing { exclusive: true } => {
-                    return Ok(Some(Obstacle::Writer(other.written.clone())));
-                }
+            match &*other.state.lock() {
+                State::Ahead(stop) => stop.cancel(),
+                State::Writing => {}
                 State::Whole(_) => return Ok(Some(Obstacle::Unseen(other.clone()))),
-                State::Writing { exclusive: false } => (*state, shared) = (State::Lost, true),
-                State::Saved(_) | State::Lost => {}
+                State::Saved(_) | State::Lost => continue,
             }
+            return Ok(Some(Obstacle::Writer(other.written.clone())));
         }
-        *self.state.lock() = if shared { State::Lost } else { State::Writing { exclusive } };
+        let is_source = table.any_near(Purpose::Source, &self.out, |source, holder| {
+            matches!(holder, Holder::Source(stake) if Some(stake.id()) == origin)
+                && source.is_same_view(&self.out)
+        });
+        self.is_source.store(is_source, Relaxed);
+        if !is_source && !table.overwrite_sources(&self.out) {
+            let message =
+                "`out` overlaps the source of a send or a publication that is still pending";
+            return Err(Error::invalid(message)
+                .with_remedy("receive into other memory, or wait for that to end"));
+        }
         let mut reservation = self.reservation.lock();
         reservation.get_or_insert_with(|| table.reserve_landing(&self.out, Arc::downgrade(self)));
         Ok(None)
@@ -135,11 +142,7 @@ impl Landing {
 
     /// The value is whole, and has this sample.
     pub(crate) fn end(&self, sample: Option<u32>) {
-        let mut state = self.state.lock();
-        if let State::Writing { .. } = *state {
-            *state = State::Whole(sample);
-        }
-        drop(state);
+        *self.state.lock() = State::Whole(sample);
         self.written.cancel();
     }
 
@@ -211,11 +214,6 @@ impl Holder {
     fn landing(&self) -> Option<Arc<Landing>> {
         if let Self::Landing(landing) = self { landing.upgrade() } else { None }
     }
-}
-
-pub(crate) fn overlaps_source() -> Error {
-    Error::invalid("`out` overlaps the source of a send or a publication that is still pending")
-        .with_remedy("receive into other memory, or wait for that to end")
 }
 
 fn lost() -> Error {

@@ -9,6 +9,7 @@ mod landing;
 mod outgoing;
 mod overlap;
 mod select;
+mod source;
 mod spec;
 mod ties;
 
@@ -21,8 +22,9 @@ pub(crate) use self::{
     claim::{Claimed, Out},
     footprint::{DESCRIBED, HELD},
     in_use::{Counts, Holder, Purpose, Reservation},
-    landing::{Landing, Obstacle, overlaps_source},
+    landing::{Landing, Obstacle},
     outgoing::Outgoing,
+    source::SourceId,
     ties::{Form, Ties},
 };
 use crate::{Error, Result, Settings, Tensor};

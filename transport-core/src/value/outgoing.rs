@@ -1,7 +1,9 @@
 //! A value that is being sent or published.
 
-use super::{Claimed, Holder, Purpose, Reservation, Ties, codec};
-use crate::{Result, Value};
+use std::sync::Arc;
+
+use super::{Claimed, Holder, Purpose, Reservation, SourceId, Ties, codec, source::Stake};
+use crate::{Code, Error, Result, Value};
 
 pub(crate) struct Outgoing {
     /// What moves: the value, dead where it repeats itself.
@@ -9,6 +11,8 @@ pub(crate) struct Outgoing {
     /// The value as it was given, if that is another.
     tied: Option<Box<(Value, Ties)>>,
     reservation: Option<Reservation>,
+    /// `None` unless that is by address.
+    stake: Option<Arc<Stake>>,
 }
 
 impl Outgoing {
@@ -16,13 +20,14 @@ impl Outgoing {
     pub(crate) fn new(value: Claimed) -> Result<Self> {
         let ties = Ties::of(value.value());
         if ties.is_empty() {
-            return Ok(Self { distinct: value, tied: None, reservation: None });
+            return Ok(Self { distinct: value, tied: None, reservation: None, stake: None });
         }
         let distinct = Claimed::source(ties.distinct(value.value()))?;
         Ok(Self {
             distinct,
             tied: Some(Box::new((value.value().clone(), ties))),
             reservation: None,
+            stake: None,
         })
     }
 
@@ -43,19 +48,50 @@ impl Outgoing {
         codec::put_form(bytes, self.whole(), self.tied.as_ref().map_or(&untied, |tied| &tied.1));
     }
 
-    /// Keeps copies and receives from writing to it, for the worker with this incarnation.
+    /// Keeps copies from writing to it, for the worker with this incarnation.
     #[inline]
-    pub(crate) fn reserve(&mut self, worker: u64) -> Result<()> {
-        if self.reservation.is_none() {
-            let reserved = Reservation::new(self.whole(), Purpose::Source, Holder::Worker(worker));
-            self.reservation = Some(reserved?);
-        }
+    pub(crate) fn reserve(&mut self, incarnation: u64) -> Result<()> {
+        let mut stake = None;
+        let holder = || Holder::Source(stake.insert(Arc::new(Stake::new(incarnation))).clone());
+        self.reservation = Some(Reservation::new(self.whole(), Purpose::Source, holder)?);
+        self.stake = stake;
         Ok(())
     }
 
-    /// Its bytes have been read. A reply that comes because of them may go where they are.
+    /// It is not copied at once, so receives have to keep off it too.
+    pub(crate) fn keep(&mut self, id: SourceId) {
+        if self.stake.is_none() {
+            let stake = Arc::new(Stake::new(id.incarnation));
+            let holder = Holder::Source(stake.clone());
+            // That fails only if foreign memory is being copied to through another buffer.
+            if let Ok(reserved) = Reservation::by_address(self.whole(), Purpose::Source, holder) {
+                (self.reservation, self.stake) = (Some(reserved), Some(stake));
+            }
+        }
+        self.stake.iter().for_each(|stake| stake.name(id));
+    }
+
+    /// It has been copied, and will not be read again.
     #[inline]
     pub(crate) fn unreserve(&mut self) {
-        self.reservation = None;
+        (self.reservation, self.stake) = (None, None);
+    }
+
+    /// A transfer has read it. A reply that comes because of that may go where it is.
+    pub(crate) fn note_read(&self) {
+        self.stake.iter().for_each(|stake| stake.note_read());
+    }
+
+    /// A transfer is about to read it.
+    ///
+    /// # Errors
+    /// `DataLoss` if one has before, and it has been overwritten since.
+    pub(crate) fn check_intact(&self) -> Result<()> {
+        if self.stake.as_ref().is_none_or(|stake| stake.read_again()) {
+            return Ok(());
+        }
+        let error =
+            Error::new(Code::DataLoss, "the source was overwritten before a receive had taken it");
+        Err(error.with_remedy("leave it unchanged until its delivery has resolved"))
     }
 }

@@ -7,6 +7,9 @@ use crate::{DeviceId, Error, Result, Tensor, Value};
 /// Runs that an exact test will sort. Views with more are told apart only by their extents.
 const MAX_RUNS_TO_COMPARE: usize = 1 << 24;
 
+/// Pairs of tensors whose strides are compared, before their runs are.
+const MAX_PAIRS: usize = 64;
+
 fn meet(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
@@ -51,11 +54,11 @@ fn for_each_cluster<T, E>(
 }
 
 /// The runs of `tensors` by address, unless there are too many.
-fn sorted_runs<T: Copy>(tensors: &[(&Tensor, T)]) -> Option<Vec<(Range<usize>, T)>> {
-    let runs = tensors.iter().flat_map(|(tensor, tag)| tensor.spans().map(|run| (run, *tag)));
+fn sorted_runs(tensors: &[(&Tensor, ())]) -> Option<Vec<Range<usize>>> {
+    let runs = tensors.iter().flat_map(|(tensor, ())| tensor.spans());
     let mut runs = Vec::from_iter(runs.take(MAX_RUNS_TO_COMPARE + 1));
     (runs.len() <= MAX_RUNS_TO_COMPARE).then(|| {
-        runs.sort_unstable_by_key(|(run, _)| run.start);
+        runs.sort_unstable_by_key(|run| run.start);
         runs
     })
 }
@@ -71,8 +74,12 @@ impl Value {
         spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
     }
 
-    /// Whether the two have a byte in common, or interleave too finely to tell.
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    /// Whether `test` holds for any tensors of the two, the fewer runs first, that might share a byte.
+    fn any_clash(
+        &self,
+        other: &Self,
+        mut test: impl FnMut(&[(&Tensor, ())], &[(&Tensor, ())]) -> bool,
+    ) -> bool {
         let (ours, theirs) = (self.span(), other.span());
         if !meet(&ours, &theirs) {
             return false;
@@ -85,16 +92,40 @@ impl Value {
                 .map(move |it| (it, side))
         });
         let apart = for_each_cluster(near.collect(), |cluster| {
-            if cluster.iter().all(|(_, side)| *side == cluster[0].1) {
-                return Ok(());
-            }
-            let mut reach = [0; 2];
-            sorted_runs(cluster).ok_or(())?.into_iter().try_for_each(|(run, side)| {
-                reach[side] = run.end.max(reach[side]);
-                if run.start < reach[1 - side] { Err(()) } else { Ok(()) }
-            })
+            let of = |side| {
+                Vec::from_iter(cluster.iter().filter(|it| it.1 == side).map(|it| (it.0, ())))
+            };
+            let mut sides = [of(0), of(1)];
+            sides.sort_by_key(|side| {
+                side.iter().map(|(it, ())| it.run_count(it.nbytes())).sum::<usize>()
+            });
+            let [few, many] = &sides;
+            let interleave = few.len() * many.len() <= MAX_PAIRS
+                && few.iter().all(|(a, ())| many.iter().all(|(b, ())| a.interleaves(b)));
+            if !interleave && test(few, many) { Err(()) } else { Ok(()) }
         });
         apart.is_err()
+    }
+
+    /// Like [`overlaps`](Self::overlaps), but true wherever runs would have to be compared.
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
+        self.any_clash(other, |_, _| true)
+    }
+
+    /// Whether the two have a byte in common, or interleave too finely to tell.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.any_clash(other, |few, many| {
+            let Some(mut runs) = sorted_runs(few) else { return true };
+            let mut reach = 0;
+            for run in &mut runs {
+                reach = run.end.max(reach);
+                run.end = reach;
+            }
+            many.iter().flat_map(|(tensor, ())| tensor.spans()).any(|run| {
+                let before = runs.partition_point(|it| it.start < run.end);
+                before > 0 && runs[before - 1].end > run.start
+            })
+        })
     }
 
     /// Whether copying one to the other would put every byte where it is.
@@ -122,7 +153,7 @@ impl Value {
                 Error::invalid("`out` interleaves too finely to be checked for overlap")
                     .with_remedy("receive its members one at a time")
             })?;
-            match runs.windows(2).any(|pair| pair[1].0.start < pair[0].0.end) {
+            match runs.windows(2).any(|pair| pair[1].start < pair[0].end) {
                 true => Err(Error::invalid("`out` overlaps itself: a page, row or member repeats")),
                 false => Ok(()),
             }

@@ -4,7 +4,10 @@ use hashbrown::{HashMap, hash_map::Entry};
 use smallvec::SmallVec;
 
 use super::{Claimed, TensorSpec};
-use crate::{Buffer, Error, Result, Spec, Tensor, Value};
+use crate::{Buffer, Code, Error, Result, Spec, Tensor, Value};
+
+/// A value of up to this size lands apart as a whole, if its `out` may turn out unable to hold it.
+const MAX_SPARED: usize = 16 << 20;
 
 /// Each tensor that repeats an earlier one, in order, with the first of its kind. Tensors are
 /// numbered as [`Value::tensors`] gives them.
@@ -167,7 +170,12 @@ impl Form {
         let (ours, theirs) = (Ties::of(out), &self.ties);
         let (mut must_match, mut copies) = (Vec::new(), Vec::new());
         if ours == *theirs {
-            return Ok(Fitting { landing: ours.distinct(out), must_match, copies });
+            return Ok(Fitting {
+                landing: ours.distinct(out),
+                must_match,
+                spares_out: true,
+                copies,
+            });
         }
         let tensors = Vec::from_iter(out.tensors());
         let mut apart = HashMap::new();
@@ -185,6 +193,11 @@ impl Form {
                 must_match.push([(first, stage(a)?), (repeat, stage(b)?)]);
             }
         }
+        let spares_out = self.nbytes <= MAX_SPARED;
+        if spares_out && !must_match.is_empty() {
+            let distinct = (0..tensors.len()).filter(|&number| theirs.first(number) == number);
+            distinct.map(stage).try_for_each(|staged| staged.map(drop))?;
+        }
         let landed = |number| apart.get(&number).unwrap_or(tensors[number]).clone();
         for (number, &tensor) in tensors.iter().enumerate() {
             let from = landed(theirs.first(number));
@@ -195,7 +208,7 @@ impl Form {
         let landing = replace_tensors(out, &mut 0, &mut |number, _| {
             if theirs.first(number) == number { landed(number).into() } else { Value::Dead }
         });
-        Ok(Fitting { landing, must_match, copies })
+        Ok(Fitting { landing, must_match, spares_out, copies })
     }
 }
 
@@ -205,6 +218,8 @@ pub(crate) struct Fitting {
     pub(crate) landing: Value,
     /// Tensors that are one in `out` and two at the sender, each with its number.
     must_match: Vec<[(usize, Tensor); 2]>,
+    /// Whether `out` is unwritten when they are compared.
+    spares_out: bool,
     /// What is left to copy then, from and to.
     pub(crate) copies: Vec<(Tensor, Tensor)>,
 }
@@ -216,9 +231,14 @@ impl Fitting {
             if *first.read::<u8>()? != *second.read::<u8>()? {
                 let (a, b) = (path_to(out, &mut { *a }), path_to(out, &mut { *b }));
                 let (a, b) = (a.unwrap_or_default(), b.unwrap_or_default());
-                return Err(Error::invalid(format!(
-                    "`out` overlaps itself: {a} and {b} are one tensor there, but differ in the value"
-                )));
+                let code =
+                    if self.spares_out { Code::InvalidArgument } else { Code::FailedPrecondition };
+                return Err(Error::new(
+                    code,
+                    format!(
+                        "`out` overlaps itself: {a} and {b} are one tensor there, but differ in the value"
+                    ),
+                ));
             }
         }
         Ok(())
