@@ -435,3 +435,24 @@ fn views_that_interleave_are_apart_however_many_runs_they_have() {
     let _whole_column = a.recv("a", "k").out(column(0)).start().unwrap();
     column(2).select(&[(..100).into()]).unwrap().to_vec::<u8>().unwrap();
 }
+
+#[test]
+fn one_byte_that_foreign_code_changes_in_an_unseen_value_is_found() {
+    const LEN: usize = 4 << 20;
+    let a = worker("a").start().unwrap();
+    // The value is summed a while after it has landed, and no event tells when.
+    let found = (0..8).any(|doublings| {
+        let out = blank(LEN);
+        let receive = unseen(&a, &a, "k", &out, 1);
+        std::thread::sleep(Duration::from_millis(50 << doublings));
+        // SAFETY: the byte lies in the tensor, and only raw copies read it.
+        unsafe { out.address().add(1000).write_volatile(0) };
+        drop(receive);
+        a.recv("a", "k").wait().is_err_and(|error| error.code() == Code::DataLoss)
+    });
+    assert!(found);
+    let receive = unseen(&a, &a, "k", &blank(LEN + 7), 2);
+    std::thread::sleep(Duration::from_millis(200));
+    drop(receive);
+    assert_pattern(a.recv("a", "k").wait().unwrap(), LEN + 7, 2);
+}

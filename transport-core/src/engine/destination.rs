@@ -1,6 +1,9 @@
 //! A caller's `out`: making way for a value, getting that back out, and erasing one that failed.
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use super::Engine;
 use crate::{
@@ -11,6 +14,7 @@ use crate::{
     value::{Claimed, Form, Landing, Obstacle, SourceId},
 };
 
+const UNSEEN_AFTER: Duration = Duration::from_millis(20);
 const ERASE_STEP: usize = 256 << 10;
 
 impl Engine {
@@ -24,12 +28,21 @@ impl Engine {
             match obstacle {
                 Obstacle::Writer(written) => written.cancelled().await,
                 Obstacle::Unseen(other) if other.has_room() => {
-                    other.save(self.duplicate(&other.out, &other.form).await.ok());
+                    let copy = self.duplicate(&other.out, &other.form).await;
+                    other.save(|| copy.ok());
                 }
-                Obstacle::Unseen(other) => other.save(None),
+                Obstacle::Unseen(other) => other.save(|| None),
             }
         }
         Ok(())
+    }
+
+    /// Has the value of a receive that has ended summed, unless its result is soon taken.
+    pub(super) fn watch_unseen(&self, landing: Weak<Landing>) {
+        self.bulk.spawn(async move {
+            tokio::time::sleep(UNSEEN_AFTER).await;
+            Landing::watch(landing).await
+        });
     }
 
     /// A copy of `value` in host memory.
@@ -60,9 +73,10 @@ impl Engine {
             Some(Backup::Copy(copy)) => Ok(copy),
             Some(Backup::Bytes(bytes)) => Form::of(&value).with_bytes(&bytes),
             Some(Backup::Landing(landing)) => {
-                if landing.is_unsaved() {
-                    landing.save(Some(duplicate(landing.form.clone())?));
-                }
+                let on_device =
+                    landing.is_unsaved() && value.tensors().any(|it| !it.device().is_host());
+                let copy = on_device.then(|| duplicate(landing.form.clone())).transpose()?;
+                landing.save(|| copy.or_else(|| landing.copy_on_host()));
                 landing.saved()
             }
             None => duplicate(Arc::new(Form::of(&value))),

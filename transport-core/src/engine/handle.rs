@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Code, Error, Result,
     park::{block_on, block_until},
-    protocol::{ANY, Id, Outcome, PeerId, Received, Slot, Started},
+    protocol::{ANY, Backup, Id, Outcome, PeerId, Received, Slot, Started},
     settings::FOREVER,
 };
 
@@ -163,7 +163,12 @@ impl<T> Handle<T> {
     fn result(&mut self) -> Result<T> {
         self.seen = true;
         let taken = || Error::new(Code::FailedPrecondition, "the result has already been taken");
-        match self.slot.take().ok_or_else(taken)?? {
+        let outcome = self.slot.take().ok_or_else(taken)??;
+        if let Outcome::Received(Received { backup: Some(Backup::Landing(landing)), .. }) = &outcome
+        {
+            landing.dismiss();
+        }
+        match outcome {
             Outcome::Lost(lost) => Err(lost.0),
             outcome => (self.convert)(outcome)
                 .ok_or_else(|| Error::protocol("it answered another question")),

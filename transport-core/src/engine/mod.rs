@@ -134,6 +134,7 @@ impl Engine {
                 Effect::Erase(task, written) => {
                     _ = self.bulk.spawn(self.clone().erase(task, written))
                 }
+                Effect::Unseen(landing) => self.watch_unseen(landing),
                 Effect::Dial(peer) => self.dial(peer),
                 Effect::Unlink(line, last_words) => line.close(last_words),
                 Effect::Timer => self.timer.notify_one(),

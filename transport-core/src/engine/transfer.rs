@@ -84,10 +84,10 @@ pub(super) async fn receive(
         let len = fence.await.unwrap_or(0);
         work.written.extend((may_leak && len > 0).then_some((value, len)));
     }
-    if let (Ok(out), Destination::Given(_)) = (&result, &destination)
+    if let (Ok(_), Destination::Given(landing)) = (&result, &destination)
         && !slot.is_some_and(|slot| slot.is_awaited())
     {
-        work.sample = Claimed::source(out.clone()).ok().map(|out| out.sample());
+        work.sample = Some(landing.sample());
     }
     drop(origin);
     drop((source, destination));

@@ -1,6 +1,6 @@
 //! What the machine asks its driver to do.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use tokio::sync::mpsc;
@@ -27,6 +27,8 @@ pub(crate) enum Effect<L> {
     Receive(Box<(Task, Source<L>, Destination)>),
     /// Overwrite these with zeros, then call `Machine::received` with this id and any error.
     Erase(Id, Vec<Written>),
+    /// This value has landed with nobody waiting, and so may be changed before it is seen.
+    Unseen(Weak<Landing>),
     /// Ask `Machine::dial_order` about this peer.
     Dial(PeerId),
     /// Close this link, after sending these last bytes.

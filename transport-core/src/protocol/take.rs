@@ -198,6 +198,8 @@ impl<L: Clone> Machine<L> {
             && let Some(value) = taking.landed.take()
         {
             let backup = taking.landing.take().inspect(|landing| landing.end(taking.sample));
+            let unseen = backup.as_ref().filter(|_| taking.sample.is_some());
+            self.effects.extend(unseen.map(|landing| Effect::Unseen(Arc::downgrade(landing))));
             return self.succeed(id, value, backup.map(Backup::Landing));
         }
         let Some(arrival) = self.arrivals.get_mut(&taking.arrival) else { return };

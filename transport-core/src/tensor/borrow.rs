@@ -173,8 +173,9 @@ impl Tensor {
     /// As [`read`](Self::read), but any other use of the buffer excludes it.
     pub fn write<T: Element>(&self) -> Result<WriteGuard<'_, T>> {
         let elements = self.elements()?;
+        let _in_use = InUse::begin(self.buffer(), Use::SliceMut)?;
         Landing::save_all_in(|| self.into());
-        Ok(WriteGuard { elements, _in_use: InUse::begin(self.buffer(), Use::SliceMut)? })
+        Ok(WriteGuard { elements, _in_use })
     }
 
     fn elements<T: Element>(&self) -> Result<*mut [T]> {

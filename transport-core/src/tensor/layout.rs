@@ -129,17 +129,49 @@ impl Plan {
     /// of a matrix do.
     pub(crate) fn interleaves(&self, address: usize, other: &Self, other_address: usize) -> bool {
         let strides = self.outer.iter().chain(&other.outer).map(|axis| axis.stride.unsigned_abs());
-        let period = strides.fold(0, |mut a, mut b| {
-            while b != 0 {
-                (a, b) = (b, a % b);
-            }
-            a
-        });
+        let period = strides.fold(0, gcd);
         let distance =
             (other_address as i128 + other.start as i128) - (address as i128 + self.start as i128);
         distance.checked_rem_euclid(period as i128).is_some_and(|distance| {
             self.run as i128 <= distance && distance + other.run as i128 <= period as i128
         })
+    }
+
+    /// A period with which it repeats, or 0, and ranges that hold its addresses modulo that: about one for
+    /// each page. The buffer is at `address`.
+    pub(crate) fn fold(&self, address: usize) -> (usize, impl Iterator<Item = Range<usize>>) {
+        let mut axes: SmallVec<[&Axis; 4]> =
+            self.outer.iter().filter(|axis| axis.stride != 0).collect();
+        axes.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.stride.unsigned_abs()));
+        let offsets = |axis: &Axis| {
+            let (first, last) = axis.rows();
+            let [a, b] = [first, last].map(|row| row as isize * axis.stride);
+            (a.min(b), a.abs_diff(b))
+        };
+        let width =
+            |axes: &[&Axis]| self.run + axes.iter().map(|axis| offsets(axis).1).sum::<usize>();
+        let period =
+            |axes: &[&Axis]| axes.iter().map(|axis| axis.stride.unsigned_abs()).fold(0, gcd);
+        // The widest axes are folded: those above the pages, or as many as leave the least covered.
+        let paged = axes.iter().position(|axis| axis.pages.is_some());
+        let share = |&count: &usize| {
+            ((width(&axes[count..]) as u128) << 32) / period(&axes[..count]) as u128
+        };
+        let sparsest = || (1..=axes.len()).min_by_key(share).filter(|count| share(count) < 1 << 32);
+        let (folded, rest) = axes.split_at(paged.or_else(sparsest).unwrap_or(0));
+        let (pages, rest) = rest.split_at(usize::from(paged.is_some()));
+        let (period, width, pages) = (period(folded), width(rest), pages.first().copied());
+        let lowest = self.start + rest.iter().map(|axis| offsets(axis).0).sum::<isize>();
+        let pieces = (0..pages.map_or(1, |axis| axis.len)).flat_map(move |page| {
+            let start =
+                address.wrapping_add_signed(lowest + pages.map_or(0, |axis| axis.offset(page)));
+            let (start, end) = match period {
+                0 => return [start..start + width, 0..0],
+                _ => (start % period, start % period + width.min(period)),
+            };
+            [start..end.min(period), 0..end.saturating_sub(period)]
+        });
+        (period, pieces.filter(|piece| !piece.is_empty()))
     }
 
     /// The length of each run, before neighbours are merged.
@@ -183,6 +215,10 @@ impl Plan {
         }
         runs
     }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 fn are_distinct(pages: &[usize]) -> bool {

@@ -318,7 +318,7 @@ impl Tensor {
     /// Copies bytes of the view, from `offset` on, to `bytes`.
     ///
     /// # Safety
-    /// The tensor must be on the host, and its buffer in use for reading.
+    /// The tensor must be on the host, and no mutable reference to those bytes may exist.
     #[inline]
     pub(crate) unsafe fn gather(&self, offset: usize, bytes: &mut [u8]) {
         let (base, mut to) = (self.buffer().address(), bytes.as_mut_ptr());
@@ -368,6 +368,11 @@ impl Tensor {
         (self.dtype(), self.shape(), self.device())
             == (other.dtype(), other.shape(), other.device())
             && self.0.plan.is_same(ours, &other.0.plan, theirs)
+    }
+
+    /// See [`Plan::fold`].
+    pub(crate) fn fold(&self) -> (usize, impl Iterator<Item = Range<usize>>) {
+        self.0.plan.fold(self.buffer().position())
     }
 
     /// Whether the strides alone show that the two have no byte in common.

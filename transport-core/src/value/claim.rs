@@ -110,24 +110,6 @@ impl Claimed {
             }
         }
     }
-
-    /// A checksum of a few hundred places in its host memory, among them both ends of each tensor.
-    /// It shows most changes, for a cost that does not grow with the size.
-    pub(crate) fn sample(&self) -> u32 {
-        const PLACES: usize = 256;
-        let (mut sum, mut bytes) = (crc32fast::Hasher::new(), [0; 64]);
-        let step = (self.nbytes / PLACES).max(bytes.len());
-        for tensor in self.value.tensors().filter(|tensor| tensor.buffer().on_host()) {
-            let bytes = &mut bytes[..tensor.nbytes().min(64)];
-            let last = tensor.nbytes() - bytes.len();
-            for offset in (0..last).step_by(step).chain([last]) {
-                // SAFETY: the tensor is on the host, and claimed.
-                unsafe { tensor.gather(offset, bytes) };
-                sum.update(bytes);
-            }
-        }
-        sum.finalize()
-    }
 }
 
 impl Drop for Claimed {

@@ -5,7 +5,6 @@
 //! address, since a framework's memory gets a new buffer for each call.
 
 use std::{
-    collections::BTreeMap,
     ops::Range,
     sync::{
         Arc, Mutex, MutexGuard, Once, PoisonError, Weak,
@@ -15,11 +14,12 @@ use std::{
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{Landing, source::Stake};
+use super::{
+    Landing,
+    address_index::{AddressIndex, Intervals},
+    source::Stake,
+};
 use crate::{Buffer, Code, Error, Result, Tensor, Value};
-
-/// A tensor whose runs are shorter is filed by its span.
-const SHORTEST_PIECE: usize = 256;
 
 /// What memory is being used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -222,20 +222,20 @@ pub(super) struct Table {
     shelves: [Shelf; PURPOSES],
 }
 
-/// The entries of one purpose. One with gaps is filed by its span at first, and by its pieces once
-/// other memory keeps falling within that.
+/// The entries of one purpose. Unless it is one run, an entry is filed by its span until a search
+/// meets that, which for most never happens.
 #[derive(Default)]
 struct Shelf {
     entries: HashMap<u64, Entry>,
     spans: Intervals,
-    pieces: Intervals,
+    index: AddressIndex,
 }
 
 struct Entry {
     value: Value,
     holder: Holder,
-    /// Its span, while it is filed by that, and whether a search has met that before.
-    span: Option<(Range<usize>, bool)>,
+    /// Its span, while it is filed by that.
+    span: Option<Range<usize>>,
 }
 
 impl Table {
@@ -269,8 +269,11 @@ impl Locked {
         let id = self.table.last_id;
         let shelf = &mut self.table.shelves[purpose as usize];
         let solid = matches!(value, Value::Tensor(tensor) if tensor.is_contiguous());
-        if solid { &mut shelf.pieces } else { &mut shelf.spans }.insert(&span, id);
-        let span = (!solid).then_some((span, false));
+        match solid {
+            true => shelf.index.insert(value, id),
+            false => shelf.spans.insert(&span, id, &span),
+        }
+        let span = (!solid).then_some(span);
         shelf.entries.insert(id, Entry { value: value.clone(), holder, span });
         self.process.counts.of(purpose).fetch_add(1, SeqCst);
         Some(id)
@@ -280,8 +283,8 @@ impl Locked {
         let shelf = &mut self.table.shelves[purpose as usize];
         let entry = shelf.entries.remove(&id)?;
         match &entry.span {
-            Some((span, _)) => shelf.spans.remove(span, id),
-            None => pieces(&entry.value).for_each(|piece| shelf.pieces.remove(&piece, id)),
+            Some(span) => shelf.spans.remove(span, id),
+            None => shelf.index.remove(&entry.value, id),
         }
         self.process.counts.of(purpose).fetch_sub(1, SeqCst);
         Some(entry)
@@ -317,62 +320,17 @@ impl Locked {
         value: &Value,
         mut found: impl FnMut(&Value, &Holder) -> bool,
     ) -> bool {
-        let Shelf { entries, spans, pieces: filed } = &mut self.table.shelves[purpose as usize];
+        let Shelf { entries, spans, index } = &mut self.table.shelves[purpose as usize];
         if entries.is_empty() {
             return false;
         }
         let (span, mut seen) = (value.span(), HashSet::new());
-        let mut is_it =
-            |id: u64, entry: &Entry| seen.insert(id) && found(&entry.value, &entry.holder);
-        for id in Vec::from_iter(spans.meeting(span.clone())) {
+        for id in Vec::from_iter(spans.meeting(span.clone(), &span)) {
             let Some(entry) = entries.get_mut(&id) else { continue };
-            match entry.span.take_if(|(_, met)| std::mem::replace(met, true)) {
-                Some((span, _)) => {
-                    spans.remove(&span, id);
-                    pieces(&entry.value).for_each(|piece| filed.insert(&piece, id));
-                }
-                None if is_it(id, entry) => return true,
-                None => {}
-            }
+            entry.span.take().into_iter().for_each(|span| spans.remove(&span, id));
+            index.insert(&entry.value, id);
         }
-        filed.meeting(span).next().is_some()
-            && pieces(value).any(|piece| filed.meeting(piece).any(|id| is_it(id, &entries[&id])))
-    }
-}
-
-/// Ranges of addresses that hold all of `value`, and little else.
-fn pieces(value: &Value) -> impl Iterator<Item = Range<usize>> {
-    value.tensors_with_bytes().flat_map(|tensor| {
-        let fine = tensor.nbytes() / tensor.run_count(tensor.nbytes()) < SHORTEST_PIECE;
-        let runs = (!fine).then(|| tensor.spans());
-        fine.then(|| tensor.span()).into_iter().chain(runs.into_iter().flatten())
-    })
-}
-
-/// Ranges with ids, ordered by the power of two below their length and then by their start. Within
-/// one power, those that meet a range start close to it.
-#[derive(Default)]
-struct Intervals(BTreeMap<(u32, usize, u64), usize>);
-
-impl Intervals {
-    fn insert(&mut self, range: &Range<usize>, id: u64) {
-        let end = self.0.entry((range.len().ilog2(), range.start, id)).or_default();
-        *end = range.end.max(*end);
-    }
-
-    fn remove(&mut self, range: &Range<usize>, id: u64) {
-        self.0.remove(&(range.len().ilog2(), range.start, id));
-    }
-
-    fn meeting(&self, range: Range<usize>) -> impl Iterator<Item = u64> {
-        let next_power = |from: u32| self.0.range((from, 0, 0)..).next().map(|(key, _)| key.0);
-        std::iter::successors(next_power(0), move |power| next_power(power + 1)).flat_map(
-            move |power| {
-                let earliest = range.start.saturating_sub(usize::MAX >> (usize::BITS - 1 - power));
-                let near = self.0.range((power, earliest, 0)..(power, range.end, 0));
-                near.filter(move |(_, end)| **end > range.start).map(|(key, _)| key.2)
-            },
-        )
+        index.any(value, |id| seen.insert(id) && found(&entries[&id].value, &entries[&id].holder))
     }
 }
 
@@ -383,42 +341,62 @@ mod tests {
     use super::*;
     use crate::{Bundle, DType, Index};
 
-    /// Rows of a pool, and a range of their columns.
-    fn view() -> impl Strategy<Value = (Vec<usize>, usize, usize)> {
-        (prop::collection::vec(0..24usize, 1..4), 0..4usize, 1..5usize)
+    const SHAPE: [usize; 3] = [4, 6, 5];
+
+    fn index(len: i64) -> impl Strategy<Value = Index> {
+        let slice = (0..len, prop::sample::select(vec![1, 2, -1, -3]), prop::option::of(0..len));
+        prop_oneof![
+            Just(Index::from(..)),
+            (0..len).prop_map(Index::At),
+            slice.prop_map(|(start, step, stop)| Index::Slice { start: Some(start), stop, step }),
+            prop::collection::vec(0..len, 1..3).prop_map(Index::Pages),
+        ]
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig::with_cases(2000))]
         #[test]
         fn a_search_finds_just_the_entries_that_share_a_byte(
-            width in prop::sample::select(vec![1, 300]),
-            steps in prop::collection::vec((prop::collection::vec(view(), 1..3), 0..3), 1..30),
+            steps in prop::collection::vec(
+                (prop::collection::vec(SHAPE.map(|len| index(len as i64)), 1..3), 0..3),
+                1..20,
+            ),
         ) {
-            let pool = Tensor::zeros(DType::U8, &[24, 8, width]).unwrap();
+            let pool = Tensor::zeros(DType::U16, &SHAPE).unwrap();
             let mut held = Vec::<(HashSet<_>, u64, Reservation)>::new();
             for (number, (views, action)) in (0..).zip(steps) {
-                let cells = views.iter().flat_map(|(rows, from, len)| {
-                    rows.iter().flat_map(move |row| (*from..from + len).map(move |at| (*row, at)))
-                });
-                let cells: HashSet<_> = cells.collect();
-                let value = Value::from(Bundle::list(views.iter().map(|(rows, from, len)| {
-                    let columns = Index::from(*from as i64..(from + len) as i64);
-                    let rows = pool.pages(0, rows.clone()).unwrap();
-                    rows.select(&[(..).into(), columns]).unwrap()
-                })));
+                let value = Value::from(Bundle::list(views.iter().map(|it| pool.select(it).unwrap())));
+                let bytes: HashSet<_> = value.tensors().flat_map(Tensor::spans).flatten().collect();
                 let mut found = HashSet::new();
                 Table::lock().any(Purpose::Source, &value, |_, holder| {
                     matches!(holder, Holder::Source(stake) if !found.insert(stake.id().incarnation))
                 });
-                let shared = held.iter().filter(|it| !it.0.is_disjoint(&cells));
+                let shared = held.iter().filter(|it| !it.0.is_disjoint(&bytes));
                 assert_eq!(found, shared.map(|it| it.1).collect());
                 if action == 0 && !held.is_empty() {
                     held.swap_remove(0);
                 } else {
-                    let reserved = Reservation::new(&value, Purpose::Source, || Holder::Source(Arc::new(Stake::new(number))));
-                    held.push((cells, number, reserved.unwrap()));
+                    let holder = Holder::Source(Arc::new(Stake::new(number)));
+                    let reserved = Reservation::by_address(&value, Purpose::Source, holder);
+                    held.push((bytes, number, reserved.unwrap()));
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_search_of_a_pool_looks_at_no_entry_for_other_pages() {
+        let pool = Tensor::zeros(DType::U8, &[64, 300, 8]).unwrap();
+        let request = |at: usize| Value::from(pool.pages(1, [at, 299 - at]).unwrap());
+        let hold =
+            |at| Reservation::by_address(&request(at), Purpose::Read, Holder::Caller).unwrap();
+        let (_held, mut looked_at) = (Vec::from_iter((0..100).map(hold)), 0);
+        for at in 99..150 {
+            Table::lock().any_near(Purpose::Read, &request(at), |_, _| {
+                looked_at += 1;
+                false
+            });
+        }
+        assert_eq!(looked_at, 1);
     }
 }

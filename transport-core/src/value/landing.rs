@@ -4,28 +4,33 @@
 //! `out`. So whatever else would write there first waits for the value to be whole, and saves it.
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock, Weak,
     atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
-    Claimed, Form, SourceId,
+    Form, SourceId,
     in_use::{Holder, Purpose, Reservation, Table},
 };
-use crate::{Code, Error, Result, Value};
+use crate::{Code, Error, Result, Tensor, Value};
 
 /// Saved values take no more memory than this together, unless there is only one.
 const MAX_SAVED: usize = 1 << 30;
 static SAVED: AtomicUsize = AtomicUsize::new(0);
+/// The bytes that are summed at a time.
+const STEP: usize = 64 << 10;
 
 pub(crate) struct Landing {
     /// `out`, arranged for the value.
     pub(crate) out: Value,
     pub(crate) form: Arc<Form>,
+    on_host: OnceLock<Vec<Tensor>>,
     state: Mutex<State>,
+    /// Held while a whole value is read from `out`, and for each change to that state.
+    reading: Mutex<()>,
     /// Held from the first byte until the value is saved or this is dropped.
     reservation: Mutex<Option<Reservation>>,
     /// Whether `out` is the very source of the value, which was sent within this process.
@@ -40,10 +45,17 @@ enum State {
     /// but stops the transfer with this.
     Ahead(CancellationToken),
     Writing,
-    /// With a [sample](Claimed::sample) of the bytes, unless the caller is only waiting for them.
-    Whole(Option<u32>),
+    /// With what shows a change to the bytes, unless the caller is only waiting for them.
+    Whole(Option<Digest>),
     Saved(Saved),
     Lost,
+}
+
+#[derive(Clone, Copy)]
+enum Digest {
+    /// See [`Landing::sample`].
+    Sample(u32),
+    All(u32),
 }
 
 struct Saved(Value, usize);
@@ -69,7 +81,9 @@ impl Landing {
         Arc::new(Self {
             out,
             form,
+            on_host: OnceLock::new(),
             state: Mutex::new(ahead.map_or(State::Writing, State::Ahead)),
+            reading: Mutex::new(()),
             reservation: Mutex::new(None),
             is_source: AtomicBool::new(false),
             _on_drop: written.clone().drop_guard(),
@@ -120,12 +134,14 @@ impl Landing {
             }
             return Ok(Some(Obstacle::Writer(other.written.clone())));
         }
-        let is_source = table.any_near(Purpose::Source, &self.out, |source, holder| {
+        let is_own = |source: &Value, holder: &Holder| {
             matches!(holder, Holder::Source(stake) if Some(stake.id()) == origin)
                 && source.is_same_view(&self.out)
-        });
+        };
+        let is_free = table.overwrite_sources(&self.out);
+        let is_source = !is_free && table.any_near(Purpose::Source, &self.out, is_own);
         self.is_source.store(is_source, Relaxed);
-        if !is_source && !table.overwrite_sources(&self.out) {
+        if !is_free && !is_source {
             let message =
                 "`out` overlaps the source of a send or a publication that is still pending";
             return Err(Error::invalid(message)
@@ -142,8 +158,82 @@ impl Landing {
 
     /// The value is whole, and has this sample.
     pub(crate) fn end(&self, sample: Option<u32>) {
-        *self.state.lock() = State::Whole(sample);
+        *self.state.lock() = State::Whole(sample.map(Digest::Sample));
         self.written.cancel();
+    }
+
+    /// The caller has taken the result, and with it `out`.
+    pub(crate) fn dismiss(&self) {
+        self.release(&self.reading.lock(), |_| State::Lost);
+    }
+
+    /// Ends the hold on a whole value's `out`.
+    fn release(&self, _: &MutexGuard<'_, ()>, next: impl FnOnce(Option<Digest>) -> State) {
+        let state = self.state.lock();
+        let State::Whole(digest) = *state else { return };
+        drop(state);
+        let next = next(digest);
+        *self.state.lock() = next;
+        let reservation = self.reservation.lock().take();
+        drop(reservation);
+    }
+
+    /// Sums all of a value that stays unseen, so that any later change to it shows.
+    pub(crate) async fn watch(landing: Weak<Self>) -> Option<()> {
+        let (mut sum, mut bytes) = (crc32fast::Hasher::new(), vec![0; STEP]);
+        let (mut number, mut offset) = (0, 0);
+        loop {
+            tokio::task::yield_now().await;
+            // Nothing is held in between, so that the memory goes when its caller lets go.
+            let landing = landing.upgrade()?;
+            let _reading = landing.reading.lock();
+            landing.is_unsaved().then_some(())?;
+            let Some(tensor) = landing.on_host().get(number) else {
+                // What has changed by now would be summed as it is.
+                let (sample, mut state) = (landing.sample(), landing.state.lock());
+                if matches!(*state, State::Whole(Some(Digest::Sample(it))) if it == sample) {
+                    *state = State::Whole(Some(Digest::All(sum.finalize())));
+                }
+                return Some(());
+            };
+            let bytes = &mut bytes[..STEP.min(tensor.nbytes() - offset)];
+            // SAFETY: it is on the host, and whoever borrows it mutably saves the value first.
+            unsafe { tensor.gather(offset, bytes) };
+            sum.update(bytes);
+            offset += bytes.len();
+            if offset == tensor.nbytes() {
+                (number, offset) = (number + 1, 0);
+            }
+        }
+    }
+
+    /// The tensors of `out` that are in host memory, each once.
+    fn on_host(&self) -> &[Tensor] {
+        self.on_host.get_or_init(|| {
+            let distinct = self.form.ties.distinct(&self.out);
+            distinct.tensors_with_bytes().filter(|it| it.buffer().on_host()).cloned().collect()
+        })
+    }
+
+    /// A checksum of a few hundred places, among them both ends of each tensor. It shows most changes, for a
+    /// cost that does not grow with the size. The receive must not have ended, or the value be unsaved.
+    pub(crate) fn sample(&self) -> u32 {
+        self.sum(64, self.form.nbytes() / 256)
+    }
+
+    /// A checksum of `len` bytes every `step`, which is all of them unless that is longer.
+    fn sum(&self, len: usize, step: usize) -> u32 {
+        let (mut sum, mut bytes) = (crc32fast::Hasher::new(), vec![0; len]);
+        for tensor in self.on_host() {
+            let end = (step > len).then(|| tensor.nbytes().saturating_sub(len));
+            for offset in (0..tensor.nbytes()).step_by(step.max(len)).chain(end) {
+                let bytes = &mut bytes[..len.min(tensor.nbytes() - offset)];
+                // SAFETY: as in `watch`.
+                unsafe { tensor.gather(offset, bytes) };
+                sum.update(bytes);
+            }
+        }
+        sum.finalize()
     }
 
     /// Saves each unseen value that lies in `memory`, which a caller is about to write.
@@ -156,20 +246,22 @@ impl Landing {
             unseen.extend(holder.landing());
             false
         });
-        for landing in unseen.iter().filter(|landing| landing.is_unsaved()) {
-            let copy = landing.has_room().then(|| landing.copy_on_host().ok());
-            landing.save(copy.flatten());
+        for landing in unseen {
+            landing.save(|| landing.has_room().then(|| landing.copy_on_host())?);
         }
     }
 
-    fn copy_on_host(&self) -> Result<Value> {
-        let (copy, ties) = (self.form.zeros()?, &self.form.ties);
-        let source = Claimed::source(ties.distinct(&self.out))?;
-        if !source.on_host() {
-            return Err(lost());
+    /// A copy of the value, for [`save`](Self::save), unless some of it is on a device.
+    pub(crate) fn copy_on_host(&self) -> Option<Value> {
+        let is_all = self.on_host().iter().map(Tensor::nbytes).sum::<usize>() == self.form.nbytes();
+        let copy = is_all.then(|| self.form.zeros().ok())??;
+        for (from, to) in
+            self.on_host().iter().zip(self.form.ties.distinct(&copy).tensors_with_bytes())
+        {
+            // SAFETY: as in `watch`. The copy is dense, as long, and nobody else's.
+            unsafe { from.gather(0, std::slice::from_raw_parts_mut(to.address(), to.nbytes())) };
         }
-        Claimed::destination(ties.distinct(&copy))?.copy_from(&source);
-        Ok(copy)
+        Some(copy)
     }
 
     /// Whether a copy of the value may be kept.
@@ -178,22 +270,19 @@ impl Landing {
         saved == 0 || saved.saturating_add(self.form.nbytes()) <= MAX_SAVED
     }
 
-    /// Lets go of `out`, given a copy of it that was made since the value became whole.
-    pub(crate) fn save(&self, copy: Option<Value>) {
-        let sample = Claimed::source(self.out.clone()).ok().map(|out| out.sample());
-        let mut state = self.state.lock();
-        if let State::Whole(expected) = *state {
-            *state = copy.filter(|_| expected.is_none() || sample == expected).map_or(
-                State::Lost,
-                |copy| {
-                    SAVED.fetch_add(self.form.nbytes(), Relaxed);
-                    State::Saved(Saved(copy, self.form.nbytes()))
-                },
-            );
-        }
-        drop(state);
-        let reservation = self.reservation.lock().take();
-        drop(reservation);
+    /// Lets go of `out`, if the value is only there. `copy` gives a copy that was made since it became whole.
+    pub(crate) fn save(&self, copy: impl FnOnce() -> Option<Value>) {
+        self.release(&self.reading.lock(), |digest| {
+            let is_intact = |_: &Value| match digest {
+                Some(Digest::Sample(sample)) => sample == self.sample(),
+                Some(Digest::All(sum)) => sum == self.sum(STEP, STEP),
+                None => true,
+            };
+            copy().filter(is_intact).map_or(State::Lost, |copy| {
+                SAVED.fetch_add(self.form.nbytes(), Relaxed);
+                State::Saved(Saved(copy, self.form.nbytes()))
+            })
+        });
     }
 
     /// Whether the value is whole, and only in `out`.

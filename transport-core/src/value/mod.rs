@@ -1,5 +1,6 @@
 //! What moves: tensors, bundles of them, and dead values.
 
+mod address_index;
 mod bundle;
 mod claim;
 pub(crate) mod codec;

@@ -10,7 +10,7 @@ const MAX_RUNS_TO_COMPARE: usize = 1 << 24;
 /// Pairs of tensors whose strides are compared, before their runs are.
 const MAX_PAIRS: usize = 64;
 
-fn meet(a: &Range<usize>, b: &Range<usize>) -> bool {
+pub(super) fn meet(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 

@@ -17,19 +17,26 @@ pub(crate) struct Ties(pub(super) Vec<(usize, usize)>);
 impl Ties {
     #[inline]
     pub(crate) fn of(value: &Value) -> Self {
-        if let Value::Bundle(_) = value { Self::search(value) } else { Self::default() }
+        match value {
+            Value::Bundle(bundle) => Self::search(value, bundle.members().len()),
+            _ => Self::default(),
+        }
     }
 
-    fn search(value: &Value) -> Self {
+    fn search(value: &Value, members: usize) -> Self {
         // Views of one pool may begin alike, so some bytes from the middle and the end count too.
         let likeness = |tensor: &Tensor| {
             let len = tensor.nbytes();
             let base = tensor.buffer().position();
-            let at = |byte: usize| tensor.runs(byte..byte + 1).next().map(|run| base + run.start);
-            (len, [0, len / 2, len - 1].map(at))
+            let at =
+                |byte: usize| tensor.runs(byte..byte + 1).next().map_or(0, |run| base + run.start);
+            let inner =
+                if tensor.is_contiguous() { 0 } else { at(len / 2) ^ at(len - 1).rotate_left(32) };
+            (at(0), len ^ inner)
         };
         const MAX_ALIKE: usize = 8;
-        let (mut seen, mut ties) = (HashMap::<_, SmallVec<[_; 1]>>::new(), Vec::new());
+        let (mut seen, mut ties) =
+            (HashMap::<_, SmallVec<[_; 1]>>::with_capacity(members), Vec::new());
         for (number, tensor) in value.tensors().enumerate().filter(|(_, it)| it.nbytes() > 0) {
             let alike = seen.entry(likeness(tensor)).or_default();
             let same = |(_, first): &&(usize, &Tensor)| {
