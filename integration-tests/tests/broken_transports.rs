@@ -93,12 +93,14 @@ impl BrokenLink {
 impl Link for BrokenLink {
     fn poll_send(&self, _: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
         let Writes { count, overtaken, queued } = &mut *self.writes.lock().unwrap();
-        *count += 1;
-        if self.fault == Fault::ReordersFrames && *count % 5 == 0 && *count < 60 {
+        // Only values change places, since with other frames it may hang instead. The fifth byte is the kind.
+        let is_value = self.fault == Fault::ReordersFrames && frames.get(4) == Some(&0);
+        *count += usize::from(is_value);
+        if is_value && *count == 5 {
             overtaken.extend(frames);
         } else {
             queued.extend(frames);
-            queued.append(overtaken);
+            queued.extend(overtaken.extract_if(.., |_| is_value));
         }
         Poll::Ready(Ok(frames.len()))
     }

@@ -83,22 +83,23 @@ impl Region {
     /// # Errors
     /// `FailedPrecondition` while a tensor is mutably borrowed, or a copy is writing it.
     pub fn source(value: impl Into<Value>) -> Result<Self> {
-        Self::unsettled(Claimed::source(value.into())?, Purpose::Read)
+        Self::unsettled(Claimed::source(value.into())?)
     }
 
     /// The bytes of `value`, for writing.
     ///
     /// # Errors
     /// `InvalidArgument` if a tensor is read-only, and `FailedPrecondition` while one is borrowed
-    /// or being copied.
+    /// or a copy is writing it.
     pub fn destination(value: impl Into<Value>) -> Result<Self> {
-        let region = Self::unsettled(Claimed::destination(value.into())?, Purpose::Destination)?;
+        let region = Self::unsettled(Claimed::destination(value.into())?)?;
         Landing::save_all_in(|| region.whole.claimed.value().clone());
         Ok(region)
     }
 
-    fn unsettled(claimed: Claimed, purpose: Purpose) -> Result<Self> {
-        let reserved = Arc::new(Reservation::new(claimed.value(), purpose, || Holder::Caller)?);
+    fn unsettled(claimed: Claimed) -> Result<Self> {
+        let reserved =
+            Arc::new(Reservation::new(claimed.value(), Purpose::Region, || Holder::Caller)?);
         let (region, _) = Self::holding(claimed, CancellationToken::new(), Some(reserved));
         Ok(Self { settled: false, ..region })
     }

@@ -127,14 +127,11 @@ fn dead(side: &mut Side) {
 
 fn outage(side: &mut Side) {
     let mut receive = side.worker.recv(side.peer, "k").start().unwrap();
-    let (here, began) = (std::process::id(), Instant::now());
-    crate::cable::run(
-        here,
-        &format!("{}; tc qdisc replace dev cable root pfifo limit 0", filter("drop")),
-    );
+    let began = Instant::now();
+    side.at_both_ends(&filter("drop"));
     let left = (2 * SILENCE - Duration::from_secs(1)).saturating_sub(began.elapsed());
     assert!(receive.wait_for(left).is_none(), "the peer was lost too soon");
-    crate::cable::run(here, MEND);
+    side.at_both_ends("nft flush ruleset");
     side.meet("mended");
     finish(side, receive, 0);
 }

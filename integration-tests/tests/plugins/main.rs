@@ -118,7 +118,7 @@ fn hooks_and_copy_functions_get_their_context_and_each_buffers_attributes() {
         .unwrap_err();
     assert_eq!((error.code(), error.message()), (Code::Unknown, "it takes one run"));
 
-    a.recv("a", "k").wait().unwrap();
+    a.recv("a", "k").mapped().wait().unwrap();
 
     block_on(a.close(None)).unwrap();
     drop(a);

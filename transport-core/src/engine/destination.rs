@@ -94,16 +94,21 @@ impl Engine {
     }
 
     async fn fill_with_zeros(&self, value: Value, len: usize) -> Result<()> {
+        static ZEROS: [u8; ERASE_STEP] = [0; ERASE_STEP];
         let zeros = Claimed::source(Tensor::zeros(DType::U8, &[ERASE_STEP])?.into())?;
         let zeros = Region::fenced(zeros, Default::default()).0;
         let (all, fence) = Region::fenced(Claimed::destination(value)?, Default::default());
         let mut filled = Ok(());
         for (_, piece) in { all }.slice(0..len).chunks(ERASE_STEP) {
-            filled = self
-                .config
-                .copies
-                .copy(zeros.slice(0..piece.len()), piece, Default::default())
-                .await;
+            if piece.is_host() {
+                piece.copy_from(&ZEROS[..piece.len()]);
+            } else {
+                filled = self
+                    .config
+                    .copies
+                    .copy(zeros.slice(0..piece.len()), piece, Default::default())
+                    .await;
+            }
             if filled.is_err() {
                 break;
             }

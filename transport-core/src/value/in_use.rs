@@ -26,9 +26,10 @@ use crate::{Buffer, Code, Error, Result, Tensor, Value};
 pub(crate) enum Purpose {
     /// A send or a publication may yet read it.
     Source,
-    /// A [`Region`](crate::Region) of a caller's may read it.
-    Read,
-    /// A receive or a region may yet write it.
+    /// A caller has made a [`Region`](crate::Region) of it. A backend may hold that a little longer than it
+    /// uses it, and its maker may read the result meanwhile.
+    Region,
+    /// A receive may yet write it.
     Destination,
     /// [`Tensor::to_vec`] is reading it.
     CopyOut,
@@ -44,11 +45,11 @@ impl Purpose {
     /// Transfers do not exclude each other from the start: a reply may go where the request was.
     fn excluded_by(self) -> &'static [Self] {
         match self {
-            Self::Source | Self::Read => &[Self::CopyIn],
+            Self::Source | Self::Region => &[Self::CopyIn],
             Self::Destination => &[Self::CopyOut, Self::CopyIn],
             Self::CopyOut => &[Self::Destination, Self::CopyIn],
             Self::CopyIn => {
-                &[Self::Source, Self::Read, Self::Destination, Self::CopyOut, Self::CopyIn]
+                &[Self::Source, Self::Region, Self::Destination, Self::CopyOut, Self::CopyIn]
             }
             Self::Landing => &[],
         }
@@ -58,7 +59,7 @@ impl Purpose {
         let (user, remedy) = match self {
             Self::Source => ("a send or a publication", "wait for the delivery, or withdraw it"),
             Self::Destination | Self::Landing => ("a receive", "wait for it, or cancel it"),
-            Self::Read | Self::CopyOut | Self::CopyIn => ("another copy", "let them take turns"),
+            Self::Region | Self::CopyOut | Self::CopyIn => ("another copy", "let them take turns"),
         };
         Error::new(Code::FailedPrecondition, format!("the tensor's memory is in use by {user}"))
             .with_remedy(remedy)
@@ -132,7 +133,7 @@ impl Reservation {
         let mut reservation = Self { purpose, counted: None, filed: None };
         if tensor.nbytes() > 0 {
             let transfers = match purpose {
-                Purpose::CopyIn => &[Purpose::Source, Purpose::Read, Purpose::Destination][..],
+                Purpose::CopyIn => &[Purpose::Source, Purpose::Region, Purpose::Destination][..],
                 _ => &[Purpose::Destination],
             };
             reservation.count(tensor.buffer(), transfers)?;
@@ -389,10 +390,10 @@ mod tests {
         let pool = Tensor::zeros(DType::U8, &[64, 300, 8]).unwrap();
         let request = |at: usize| Value::from(pool.pages(1, [at, 299 - at]).unwrap());
         let hold =
-            |at| Reservation::by_address(&request(at), Purpose::Read, Holder::Caller).unwrap();
+            |at| Reservation::by_address(&request(at), Purpose::Region, Holder::Caller).unwrap();
         let (_held, mut looked_at) = (Vec::from_iter((0..100).map(hold)), 0);
         for at in 99..150 {
-            Table::lock().any_near(Purpose::Read, &request(at), |_, _| {
+            Table::lock().any_near(Purpose::Region, &request(at), |_, _| {
                 looked_at += 1;
                 false
             });
