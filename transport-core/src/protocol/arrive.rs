@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Code, Error, Result, Value,
-    value::{DESCRIBED, Form, HELD, codec},
+    value::{DESCRIBED, Form, HELD, SourceId, codec},
 };
 
 /// An estimate of the memory for an arrival, beyond its value.
@@ -77,6 +77,14 @@ impl Arrival {
             Body::Held(value) => Arc::new(Form::of(value)),
             Body::OnRequest { form, .. } | Body::Bulk(form) => form.clone(),
             Body::Lost(_) => Arc::new(Form::of(&Value::Dead)),
+        }
+    }
+
+    /// The send or the publication of `name` that it comes from.
+    pub(super) fn source(&self, name: &str) -> Option<SourceId> {
+        match self.edge {
+            Some(_) => Some(SourceId::send(self.incarnation, self.remote?)),
+            None => Some(SourceId::publication(self.incarnation, name, self.step)),
         }
     }
 

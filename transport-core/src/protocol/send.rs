@@ -151,7 +151,8 @@ impl<L: Clone> Machine<L> {
         }
         let (peer, eager_bytes) = (self.peer_id(&key.dst().worker), self.settings.eager_bytes);
         let id = self.new_id();
-        let to = Addressee::Edge(key.edge());
+        let (to, source) = (Addressee::Edge(key.edge()), SourceId::send(self.incarnation, id));
+        value.name(source);
         let linked = self.session(peer).filter(|session| session.link.is_some());
         let announced =
             linked.map(|it| it.announce((id, step, peer), &value, eager_bytes, to, write));
@@ -163,9 +164,7 @@ impl<L: Clone> Machine<L> {
             None,
         );
         if !matches!(announced, Some(Ok(Carriage::Eager) | Err(_))) {
-            send.value
-                .iter_mut()
-                .for_each(|value| value.keep(SourceId::send(self.incarnation, id)));
+            send.value.iter_mut().for_each(|value| value.keep(source));
         }
         match announced {
             Some(announced) => self.file_announced(send, announced),

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Code, Error, Result, Value,
-    value::{Form, Landing, SourceId},
+    value::{Form, Landing},
 };
 
 /// Links that may break under one receive before it gives up, so that it cannot loop for ever.
@@ -121,13 +121,14 @@ impl<L: Clone> Machine<L> {
         let (is_bulk, is_here) =
             (matches!(arrival.body, Body::Bulk(_)), matches!(arrival.body, Body::Held(_)));
         arrival.taker = Some(id);
+        let origin = is_bulk.then(|| arrival.source(receive.head.key.name())).flatten();
         let taking =
             receive.taking.get_or_insert_with(|| Taking::new(place, peer, form.clone(), None));
         let fits = is_bulk
             && taking.transfer.is_some()
             && taking.form == form
             && (asked == taking.transfer || asked.is_none())
-            && taking.landing.as_ref().is_none_or(|landing| landing.catch_up());
+            && taking.landing.as_ref().is_none_or(|landing| landing.catch_up(origin));
         let (was_ahead, transfer) = (taking.ahead.take().is_some(), taking.transfer);
         (taking.arrival, taking.form, taking.given) = (place, form, given);
         match fits {
@@ -258,10 +259,7 @@ impl<L: Clone> Machine<L> {
         let taking = receive.taking.as_deref_mut()?;
         let (task, leash) = Task::new(transfer, checked, &receive.head.span);
         let arrival = self.arrivals.get(&taking.arrival).filter(|_| matched.is_none());
-        let origin = arrival.and_then(|it| match it.edge {
-            Some(_) => Some(SourceId::send(it.incarnation, it.remote?)),
-            None => Some(SourceId::publication(it.incarnation, receive.head.key.name(), it.step)),
-        });
+        let origin = arrival.and_then(|it| it.source(receive.head.key.name()));
         let ahead = matched.as_ref().map(|_| task.stopped.clone());
         let borrowed = arrival.is_some_and(|arrival| arrival.is_borrowed());
         taking.unused = matched.as_ref().map(|_| transfer);

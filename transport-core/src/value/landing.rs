@@ -13,7 +13,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     Form, SourceId,
-    in_use::{Holder, Purpose, Reservation, Table},
+    in_use::{Holder, Locked, Purpose, Reservation, Table},
 };
 use crate::{Code, Error, Result, Tensor, Value};
 
@@ -91,8 +91,12 @@ impl Landing {
         })
     }
 
-    /// The value that its transfer was ahead of has come. Says whether that is still running.
-    pub(crate) fn catch_up(&self) -> bool {
+    /// The value that its transfer was ahead of has come. Says whether that can go on: it is still
+    /// running, and has not taken the value's own source for other memory.
+    pub(crate) fn catch_up(&self, origin: Option<SourceId>) -> bool {
+        if Table::may_have(&[Purpose::Source]) && self.is_source_of(origin, &mut Table::lock()) {
+            return false;
+        }
         let mut state = self.state.lock();
         let is_running = matches!(&*state, State::Ahead(stop) if !stop.is_cancelled());
         if is_running {
@@ -134,22 +138,31 @@ impl Landing {
             }
             return Ok(Some(Obstacle::Writer(other.written.clone())));
         }
-        let is_own = |source: &Value, holder: &Holder| {
-            matches!(holder, Holder::Source(stake) if Some(stake.id()) == origin)
-                && source.is_same_view(&self.out)
-        };
-        let is_free = table.overwrite_sources(&self.out);
-        let is_source = !is_free && table.any_near(Purpose::Source, &self.out, is_own);
+        // Held, so that a transfer does not catch up with a refusal that it met while it was ahead.
+        let state = self.state.lock();
+        let is_source = self.is_source_of(origin, &mut table);
         self.is_source.store(is_source, Relaxed);
-        if !is_free && !is_source {
+        if !is_source && !table.overwrite_sources(&self.out) {
+            if let State::Ahead(stop) = &*state {
+                stop.cancel();
+            }
             let message =
                 "`out` overlaps the source of a send or a publication that is still pending";
             return Err(Error::invalid(message)
                 .with_remedy("receive into other memory, or wait for that to end"));
         }
+        drop(state);
         let mut reservation = self.reservation.lock();
         reservation.get_or_insert_with(|| table.reserve_landing(&self.out, Arc::downgrade(self)));
         Ok(None)
+    }
+
+    fn is_source_of(&self, origin: Option<SourceId>, table: &mut Locked) -> bool {
+        origin.is_some()
+            && table.any_near(Purpose::Source, &self.out, |source, holder| {
+                matches!(holder, Holder::Source(stake) if Some(stake.id()) == origin)
+                    && source.is_same_view(&self.out)
+            })
     }
 
     pub(crate) fn is_source(&self) -> bool {

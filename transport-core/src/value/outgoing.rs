@@ -62,12 +62,19 @@ impl Outgoing {
     pub(crate) fn keep(&mut self, id: SourceId) {
         if self.stake.is_none() {
             let stake = Arc::new(Stake::new(id.incarnation));
+            stake.name(id);
             let holder = Holder::Source(stake.clone());
             // That fails only if foreign memory is being copied to through another buffer.
             if let Ok(reserved) = Reservation::by_address(self.whole(), Purpose::Source, holder) {
                 (self.reservation, self.stake) = (Some(reserved), Some(stake));
             }
         }
+        self.name(id);
+    }
+
+    /// Lets a receive in this process tell that its `out` is the source of its own value.
+    #[inline]
+    pub(crate) fn name(&self, id: SourceId) {
         self.stake.iter().for_each(|stake| stake.name(id));
     }
 
