@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Buffer, DeviceId, Result, Stream, Tensor, Value,
-    value::{Claimed, Holder, Landing, Purpose, Reservation},
+    value::{Claimed, Landing, Reservation},
 };
 
 /// A sequence of bytes scattered over any number of buffers, lent to a backend for one transfer.
@@ -98,8 +98,7 @@ impl Region {
     }
 
     fn unsettled(claimed: Claimed) -> Result<Self> {
-        let reserved =
-            Arc::new(Reservation::new(claimed.value(), Purpose::Region, || Holder::Caller)?);
+        let reserved = Arc::new(Reservation::for_region(claimed.value())?);
         let (region, _) = Self::holding(claimed, CancellationToken::new(), Some(reserved));
         Ok(Self { settled: false, ..region })
     }

@@ -164,7 +164,8 @@ impl<T> Handle<T> {
         self.seen = true;
         let taken = || Error::new(Code::FailedPrecondition, "the result has already been taken");
         let outcome = self.slot.take().ok_or_else(taken)??;
-        if let Outcome::Received(Received { backup: Some(Backup::Landing(landing)), .. }) = &outcome
+        if let Outcome::Received(Received { backup: Some(backup), .. }) = &outcome
+            && let Backup::Landing(landing) = &**backup
         {
             landing.dismiss();
         }
@@ -230,7 +231,7 @@ impl<T> Handle<T> {
                 (
                     origin,
                     if *on_drop == OnDrop::Fence {
-                        engine.recover(value, backup)
+                        engine.recover(value, backup.map(|it| *it))
                     } else {
                         Ok(value)
                     },

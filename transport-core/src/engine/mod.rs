@@ -156,7 +156,7 @@ impl Engine {
     }
 
     /// Claims a value that the user hands over, and marks what is queued on its streams by now.
-    #[inline]
+    #[inline(always)]
     fn claim(&self, value: Value, claim: impl Fn(Value) -> Result<Claimed>) -> Result<Claimed> {
         let claimed = claim(value)?;
         if claimed.on_host() { Ok(claimed) } else { claim(self.mark(claimed.value())?) }

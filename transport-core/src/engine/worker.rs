@@ -170,11 +170,12 @@ impl Worker {
         Ok(Handle::new(engine.clone(), started, line, OnDrop::CarryOn, done))
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim(&self, value: Value) -> Result<Outgoing> {
         value.check_limits(&self.engine().config.settings)?;
         let mut value = Outgoing::new(self.engine().claim(value, Claimed::source)?)?;
-        value.reserve(self.incarnation()).map(|()| value)
+        value.reserve(self.incarnation())?;
+        Ok(value)
     }
 
     /// Takes the next value that `peer` sends as `name`. Either side may come first.

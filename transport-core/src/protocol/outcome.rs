@@ -23,7 +23,7 @@ pub(crate) struct Received {
     /// How to return the value to its key, unless it was fetched.
     pub(crate) origin: Option<Origin>,
     /// Where to get it from then, if `value` is memory that the caller may have changed.
-    pub(crate) backup: Option<Backup>,
+    pub(crate) backup: Option<Box<Backup>>,
 }
 
 pub(crate) enum Backup {
@@ -41,5 +41,8 @@ pub(crate) struct Origin {
     /// The value's place in the order of arrival.
     pub(super) place: Id,
 }
+
+// Every message moves an outcome several times, and past this size each move is a call of `memcpy`.
+const _: () = assert!(size_of::<super::Effect<Arc<()>>>() <= 128);
 
 pub(crate) type Slot = crate::park::Slot<Result<Outcome>>;

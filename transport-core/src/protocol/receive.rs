@@ -326,6 +326,7 @@ impl<L: Clone> Machine<L> {
             incarnation,
             place,
         });
+        let backup = backup.map(Box::new);
         self.finish(
             &mut receive.head,
             Ok(Outcome::Received(Received { value, step, sender, origin, backup })),

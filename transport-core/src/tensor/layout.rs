@@ -192,6 +192,16 @@ impl Plan {
         })
     }
 
+    /// Visits the [`runs`](Self::runs), and spares a contiguous view the iterator.
+    #[inline]
+    pub(crate) fn for_each_run(&self, range: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+        if self.is_contiguous() && !range.is_empty() {
+            let start = self.start as usize + range.start;
+            return visit(start..start + range.len());
+        }
+        self.runs(range).for_each(visit);
+    }
+
     /// The buffer ranges that hold bytes `range` of the view, in row-major order.
     #[inline]
     pub(crate) fn runs(&self, range: Range<usize>) -> Runs<'_> {

@@ -315,6 +315,12 @@ impl Tensor {
         self.0.plan.runs(range)
     }
 
+    #[inline]
+    fn for_each_run(&self, range: Range<usize>, visit: impl FnMut(Range<usize>)) {
+        assert!(range.start <= range.end && range.end <= self.nbytes());
+        self.0.plan.for_each_run(range, visit);
+    }
+
     /// Copies bytes of the view, from `offset` on, to `bytes`.
     ///
     /// # Safety
@@ -322,14 +328,14 @@ impl Tensor {
     #[inline]
     pub(crate) unsafe fn gather(&self, offset: usize, bytes: &mut [u8]) {
         let (base, mut to) = (self.buffer().address(), bytes.as_mut_ptr());
-        for run in self.runs(offset..offset + bytes.len()) {
+        self.for_each_run(offset..offset + bytes.len(), |run| {
             // SAFETY: runs lie inside the buffer and add up to `bytes.len()`. The use excludes a
             // mutable borrow of the buffer, so `bytes` is other memory.
             unsafe {
                 copy_racy(base.add(run.start), to, run.len());
                 to = to.add(run.len());
             }
-        }
+        });
     }
 
     /// Copies `bytes` into the view, from `offset` on.
@@ -339,13 +345,13 @@ impl Tensor {
     #[inline]
     pub(crate) unsafe fn scatter(&self, offset: usize, bytes: &[u8]) {
         let (base, mut from) = (self.buffer().address(), bytes.as_ptr());
-        for run in self.runs(offset..offset + bytes.len()) {
+        self.for_each_run(offset..offset + bytes.len(), |run| {
             // SAFETY: as in `gather`; the use excludes every borrow of the buffer.
             unsafe {
                 copy_racy(from, base.add(run.start), run.len());
                 from = from.add(run.len());
             }
-        }
+        });
     }
 
     pub(crate) fn page_count(&self) -> usize {

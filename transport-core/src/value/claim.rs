@@ -7,6 +7,8 @@ use crate::{Error, Result, Value, tensor::Use};
 pub(crate) struct Claimed {
     value: Value,
     usage: Use,
+    /// What its buffer [counts](Self::count) it as.
+    counted: Option<Purpose>,
     nbytes: usize,
     on_host: bool,
 }
@@ -22,11 +24,17 @@ impl Claimed {
         Self::new(value, Use::RawWrite)
     }
 
-    #[inline]
+    #[inline(always)]
     fn new(value: Value, usage: Use) -> Result<Self> {
         let Value::Tensor(tensor) = &value else { return Self::many(value, usage) };
         let (nbytes, on_host) = (tensor.nbytes(), tensor.buffer().on_host());
-        tensor.buffer().begin_use(usage).map(|()| Self { value, usage, nbytes, on_host })
+        tensor.buffer().begin_use(usage).map(|()| Self {
+            value,
+            usage,
+            counted: None,
+            nbytes,
+            on_host,
+        })
     }
 
     fn many(value: Value, usage: Use) -> Result<Self> {
@@ -42,7 +50,7 @@ impl Claimed {
                 }
             }
         }
-        Ok(Self { value, usage, nbytes, on_host })
+        Ok(Self { value, usage, counted: None, nbytes, on_host })
     }
 
     /// A value that the host of a plugin has claimed.
@@ -51,7 +59,30 @@ impl Claimed {
         value.for_each_tensor(|tensor| tensor.buffer().begin_lent_use(usage));
         let nbytes = value.tensors().map(|tensor| tensor.nbytes()).sum();
         let on_host = value.tensors().all(|tensor| tensor.buffer().on_host());
-        Self { value, usage, nbytes, on_host }
+        Self { value, usage, counted: None, nbytes, on_host }
+    }
+
+    /// Keeps copies off a small tensor that fills its buffer. For any other value it returns false:
+    /// that takes a [`Reservation`].
+    ///
+    /// # Errors
+    /// `FailedPrecondition` while a copy conflicts with it.
+    #[inline]
+    pub(super) fn count(&mut self, purpose: Purpose) -> Result<bool> {
+        match &self.value {
+            Value::Tensor(tensor) if tensor.is_small_and_whole() => {
+                self.counted = Some(purpose);
+                tensor.buffer().counts().begin(purpose).map(|()| true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    #[inline]
+    pub(super) fn uncount(&mut self) {
+        if let (Some(purpose), Value::Tensor(tensor)) = (self.counted.take(), &self.value) {
+            tensor.buffer().counts().end(purpose);
+        }
     }
 
     pub(crate) fn value(&self) -> &Value {
@@ -114,6 +145,7 @@ impl Claimed {
 
 impl Drop for Claimed {
     fn drop(&mut self) {
+        self.uncount();
         self.value.for_each_tensor(|tensor| tensor.buffer().end_use(self.usage));
     }
 }
@@ -121,21 +153,25 @@ impl Drop for Claimed {
 /// The `out` of a receive.
 pub(crate) struct Out {
     pub(crate) claimed: Claimed,
-    _reservation: Reservation,
+    _reservation: Option<Box<Reservation>>,
 }
 
 impl Out {
     /// # Errors
     /// If it overlaps itself, other than by repeating a whole tensor, or a copy is using it.
-    #[inline]
-    pub(crate) fn new(claimed: Claimed) -> Result<Self> {
-        let value = claimed.value();
+    #[inline(always)]
+    pub(crate) fn new(mut claimed: Claimed) -> Result<Self> {
+        let is_counted = claimed.count(Purpose::Destination)?;
+        let _reservation = (!is_counted).then(|| Self::reserve(claimed.value())).transpose()?;
+        Ok(Self { claimed, _reservation })
+    }
+
+    fn reserve(value: &Value) -> Result<Box<Reservation>> {
         match super::Ties::of(value) {
             ties if ties.is_empty() => value.check_disjoint(),
             ties => ties.distinct(value).check_disjoint(),
         }?;
-        let _reservation = Reservation::new(value, Purpose::Destination, || Holder::Caller)?;
-        Ok(Self { claimed, _reservation })
+        Reservation::by_address(value, Purpose::Destination, Holder::Caller).map(Box::new)
     }
 
     #[inline]

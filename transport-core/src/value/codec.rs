@@ -106,13 +106,16 @@ pub(crate) fn put_form(bytes: &mut Vec<u8>, value: &Value, ties: &Ties) {
 
 #[inline]
 pub(crate) fn take_form(bytes: &mut &[u8], settings: &Settings) -> Result<Form> {
-    let (spec, mut ties) = (take_spec(bytes, settings)?, Ties::default());
-    if let Spec::Bundle(_) = spec {
-        let count = take(bytes)?;
-        settings.check_members(count)?;
-        ties.0 = (0..count).map(|_| take(bytes)).collect::<Result<_>>()?;
+    match take_spec(bytes, settings)? {
+        spec @ Spec::Bundle(_) => Form::new(spec, take_ties(bytes, settings)?),
+        spec => Ok(Form::untied(spec)),
     }
-    Form::new(spec, ties)
+}
+
+fn take_ties(bytes: &mut &[u8], settings: &Settings) -> Result<Ties> {
+    let count = take(bytes)?;
+    settings.check_members(count)?;
+    (0..count).map(|_| take(bytes)).collect::<Result<_>>().map(Ties)
 }
 
 #[derive(Serialize, Deserialize)]

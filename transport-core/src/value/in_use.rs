@@ -77,6 +77,27 @@ impl Counts {
         &self.0[purpose as usize]
     }
 
+    /// Counts a transfer, which has to [`end`](Self::end) even if this fails.
+    ///
+    /// # Errors
+    /// `FailedPrecondition` while a copy conflicts with it.
+    #[inline]
+    pub(super) fn begin(&self, purpose: Purpose) -> Result<()> {
+        self.begin_against(purpose, purpose.excluded_by())
+    }
+
+    #[inline]
+    fn begin_against(&self, purpose: Purpose, rivals: &[Purpose]) -> Result<()> {
+        // Each side counts itself before it looks, so at least one sees the other.
+        self.of(purpose).fetch_add(1, SeqCst);
+        self.any(rivals).map_or(Ok(()), |rival| Err(rival.conflict()))
+    }
+
+    #[inline]
+    pub(super) fn end(&self, purpose: Purpose) {
+        self.of(purpose).fetch_sub(1, SeqCst);
+    }
+
     #[inline]
     fn any(&self, purposes: &[Purpose]) -> Option<Purpose> {
         purposes.iter().copied().find(|purpose| self.of(*purpose).load(SeqCst) > 0)
@@ -99,26 +120,22 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
-    /// For a transfer. One of a small tensor that fills its buffer is only counted there.
+    /// For a caller's region. One of a small tensor that fills its buffer is only counted there.
     ///
     /// # Errors
     /// `FailedPrecondition` while a copy conflicts with it.
-    #[inline]
-    pub(crate) fn new(
-        value: &Value,
-        purpose: Purpose,
-        holder: impl FnOnce() -> Holder,
-    ) -> Result<Self> {
+    pub(crate) fn for_region(value: &Value) -> Result<Self> {
+        let purpose = Purpose::Region;
         match value {
             Value::Tensor(tensor) if tensor.is_small_and_whole() => {
                 let mut reservation = Self { purpose, counted: None, filed: None };
                 reservation.count(tensor.buffer(), purpose.excluded_by()).map(|()| reservation)
             }
-            _ => Self::by_address(value, purpose, holder()),
+            _ => Self::by_address(value, purpose, Holder::Caller),
         }
     }
 
-    /// Like [`new`](Self::new), but always in the table.
+    /// For a transfer, in the table.
     pub(super) fn by_address(value: &Value, purpose: Purpose, holder: Holder) -> Result<Self> {
         let mut reservation = Self { purpose, counted: None, filed: None };
         reservation.file(&mut Table::lock(), value, holder)?;
@@ -142,11 +159,8 @@ impl Reservation {
         Ok(reservation)
     }
 
-    #[inline]
     fn count(&mut self, buffer: &Buffer, rivals: &[Purpose]) -> Result<()> {
-        // Each side counts itself before it looks, so at least one sees the other.
-        self.counted.insert(buffer.clone()).counts().of(self.purpose).fetch_add(1, SeqCst);
-        buffer.counts().any(rivals).map_or(Ok(()), |rival| Err(rival.conflict()))
+        self.counted.insert(buffer.clone()).counts().begin_against(self.purpose, rivals)
     }
 
     fn file(&mut self, table: &mut Locked, value: &Value, holder: Holder) -> Result<()> {
@@ -164,10 +178,9 @@ impl Reservation {
 }
 
 impl Drop for Reservation {
-    #[inline]
     fn drop(&mut self) {
         if let Some(buffer) = &self.counted {
-            buffer.counts().of(self.purpose).fetch_sub(1, SeqCst);
+            buffer.counts().end(self.purpose);
         }
         if let Some((process, id)) = self.filed.filter(|it| std::ptr::eq(it.0, Process::current()))
         {

@@ -10,25 +10,26 @@ pub(crate) struct Outgoing {
     pub(crate) distinct: Claimed,
     /// The value as it was given, if that is another.
     tied: Option<Box<(Value, Ties)>>,
-    reservation: Option<Reservation>,
-    /// `None` unless that is by address.
-    stake: Option<Arc<Stake>>,
+    /// `None` unless it is reserved by address.
+    filed: Option<Box<(Reservation, Arc<Stake>)>>,
 }
 
 impl Outgoing {
     #[inline]
     pub(crate) fn new(value: Claimed) -> Result<Self> {
+        match value.value() {
+            Value::Bundle(_) => Self::of_bundle(value),
+            _ => Ok(Self { distinct: value, tied: None, filed: None }),
+        }
+    }
+
+    fn of_bundle(value: Claimed) -> Result<Self> {
         let ties = Ties::of(value.value());
         if ties.is_empty() {
-            return Ok(Self { distinct: value, tied: None, reservation: None, stake: None });
+            return Ok(Self { distinct: value, tied: None, filed: None });
         }
         let distinct = Claimed::source(ties.distinct(value.value()))?;
-        Ok(Self {
-            distinct,
-            tied: Some(Box::new((value.value().clone(), ties))),
-            reservation: None,
-            stake: None,
-        })
+        Ok(Self { distinct, tied: Some(Box::new((value.value().clone(), ties))), filed: None })
     }
 
     #[inline]
@@ -44,49 +45,61 @@ impl Outgoing {
 
     #[inline]
     pub(crate) fn put_form(&self, bytes: &mut Vec<u8>) {
-        let untied = Ties::default();
-        codec::put_form(bytes, self.whole(), self.tied.as_ref().map_or(&untied, |tied| &tied.1));
+        const UNTIED: &Ties = &Ties(Vec::new());
+        codec::put_form(bytes, self.whole(), self.tied.as_ref().map_or(UNTIED, |tied| &tied.1));
     }
 
     /// Keeps copies from writing to it, for the worker with this incarnation.
     #[inline]
     pub(crate) fn reserve(&mut self, incarnation: u64) -> Result<()> {
-        let mut stake = None;
-        let holder = || Holder::Source(stake.insert(Arc::new(Stake::new(incarnation))).clone());
-        self.reservation = Some(Reservation::new(self.whole(), Purpose::Source, holder)?);
-        self.stake = stake;
+        if self.distinct.count(Purpose::Source)? {
+            Ok(())
+        } else {
+            self.file(Stake::new(incarnation))
+        }
+    }
+
+    fn file(&mut self, stake: Stake) -> Result<()> {
+        let stake = Arc::new(stake);
+        let holder = Holder::Source(stake.clone());
+        let reservation = Reservation::by_address(self.whole(), Purpose::Source, holder)?;
+        self.filed = Some(Box::new((reservation, stake)));
+        self.distinct.uncount();
         Ok(())
+    }
+
+    #[inline]
+    fn stake(&self) -> Option<&Stake> {
+        self.filed.as_ref().map(|filed| &*filed.1)
     }
 
     /// It is not copied at once, so receives have to keep off it too.
     pub(crate) fn keep(&mut self, id: SourceId) {
-        if self.stake.is_none() {
-            let stake = Arc::new(Stake::new(id.incarnation));
-            stake.name(id);
-            let holder = Holder::Source(stake.clone());
-            // That fails only if foreign memory is being copied to through another buffer.
-            if let Ok(reserved) = Reservation::by_address(self.whole(), Purpose::Source, holder) {
-                (self.reservation, self.stake) = (Some(reserved), Some(stake));
-            }
+        if self.filed.is_some() {
+            return self.name(id);
         }
-        self.name(id);
+        let stake = Stake::new(id.incarnation);
+        stake.name(id);
+        // That fails only if foreign memory is being copied to through another buffer.
+        let _ = self.file(stake);
     }
 
     /// Lets a receive in this process tell that its `out` is the source of its own value.
     #[inline]
     pub(crate) fn name(&self, id: SourceId) {
-        self.stake.iter().for_each(|stake| stake.name(id));
+        self.stake().iter().for_each(|stake| stake.name(id));
     }
 
     /// It has been copied, and will not be read again.
     #[inline]
     pub(crate) fn unreserve(&mut self) {
-        (self.reservation, self.stake) = (None, None);
+        self.distinct.uncount();
+        self.filed = None;
     }
 
     /// A transfer has read it. A reply that comes because of that may go where it is.
     pub(crate) fn note_read(&self) {
-        self.stake.iter().for_each(|stake| stake.note_read());
+        self.stake().iter().for_each(|stake| stake.note_read());
     }
 
     /// A transfer is about to read it.
@@ -94,7 +107,7 @@ impl Outgoing {
     /// # Errors
     /// `DataLoss` if one has before, and it has been overwritten since.
     pub(crate) fn check_intact(&self) -> Result<()> {
-        if self.stake.as_ref().is_none_or(|stake| stake.read_again()) {
+        if self.stake().is_none_or(|stake| stake.read_again()) {
             return Ok(());
         }
         let error =

@@ -102,12 +102,16 @@ impl Form {
         Self { spec: value.spec(), nbytes: ties.distinct(value).nbytes(), ties }
     }
 
+    #[inline]
+    pub(super) fn untied(spec: Spec) -> Self {
+        Self { nbytes: spec.nbytes(), spec, ties: Ties::default() }
+    }
+
     /// # Errors
     /// If the ties, which come from a peer, do not fit the spec.
-    #[inline]
     pub(super) fn new(spec: Spec, ties: Ties) -> Result<Self> {
         if ties.is_empty() {
-            return Ok(Self { nbytes: spec.nbytes(), spec, ties });
+            return Ok(Self::untied(spec));
         }
         let mut tensors = Vec::new();
         spec.for_each_tensor(&mut |tensor| tensors.push(tensor));
