@@ -88,6 +88,7 @@ pub(super) fn cases() -> Vec<Case> {
         ),
         Case {
             settings: |settings| settings.silence_limit = SILENCE,
+            relinks: true,
             ..case(
                 "a_stopped_peer_is_lost_within_the_silence_limit_and_can_come_back",
                 |side| {
@@ -95,7 +96,7 @@ pub(super) fn cases() -> Vec<Case> {
                     side.stop();
                     let delivery =
                         side.worker.send(side.peer, "lost", bytes(side.large(), 1)).unwrap();
-                    within(SILENCE + SLACK, || {
+                    within(side.silence_limit() + SLACK, || {
                         [assert_lost(receive.wait()), assert_lost(delivery.wait())]
                     });
                     side.resume();
