@@ -1,0 +1,1 @@
+//! The workloads and references of `tensorlane bench`.
