@@ -10,7 +10,6 @@
 //! For a plugin, run `tensorlane-conformance --transport NAME --plugin LIB`.
 
 mod accelerator;
-mod cable;
 mod cases;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
@@ -24,7 +23,10 @@ pub mod relay;
 mod runner;
 mod side;
 #[doc(hidden)]
+pub mod subprocess;
+#[doc(hidden)]
 pub mod usage;
+mod veth;
 
 use std::{iter::repeat, process::ExitCode, sync::Arc, time::Duration};
 
@@ -56,7 +58,7 @@ pub enum Suite {
     Standard,
     /// Large sizes and counts, long waits, and what a busy host does to a worker
     Host,
-    /// Dead, slow and lossy cables between network namespaces
+    /// Dead, slow and lossy links between network namespaces
     Network,
 }
 
@@ -150,9 +152,10 @@ pub fn run_with(backends: &[Backend], more: Vec<Trial>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let (mut trials, mut last) = (Vec::new(), Vec::new());
     for (backend, case) in backends.iter().flat_map(|it| repeat(it.clone()).zip(it.cases())) {
-        let (name, obstacle) =
-            (format!("{}::{}", backend.label, case.name), case.obstacle(&backend));
-        let name = obstacle.as_ref().map_or(name.clone(), |why| format!("{name} (skipped: {why})"));
+        let (name, skip_reason) =
+            (format!("{}::{}", backend.label, case.name), case.skip_reason(&backend));
+        let name =
+            skip_reason.as_ref().map_or(name.clone(), |why| format!("{name} (skipped: {why})"));
         let mut check: Box<dyn FnOnce() -> _ + Send> = Box::new(move || backend.check(case.name));
         let wanted = !arguments.list && !arguments.is_filtered_out(&Trial::test(&name, || Ok(())));
         if case.only_waits && wanted {
@@ -164,7 +167,7 @@ pub fn run_with(backends: &[Backend], more: Vec<Trial>) -> ExitCode {
             Verdict::Failed(why) | Verdict::Skipped(why) => Err(why.into()),
         });
         let list = if case.only_waits { &mut last } else { &mut trials };
-        list.push(trial.with_ignored_flag(obstacle.is_some()));
+        list.push(trial.with_ignored_flag(skip_reason.is_some()));
     }
     // Some promises are about time, and some cases need both cores and much memory.
     arguments.test_threads.get_or_insert(1);

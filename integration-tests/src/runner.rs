@@ -9,9 +9,10 @@ use std::{
 use rustix::process::Signal;
 
 use crate::{
-    Backend, cable,
+    Backend,
     cases::{self, Case},
     side::Side,
+    veth,
 };
 
 const CASE: &str = "TENSORLANE_CONFORMANCE_CASE";
@@ -31,7 +32,7 @@ pub enum Verdict {
 pub(crate) fn this_program(case: &Case, second: bool) -> Command {
     let mut command = Command::new(std::env::current_exe().expect("the program has a path"));
     command.args(std::env::args_os().skip(1));
-    if case.cabled { cable::on_new_host(&command, second) } else { command }
+    if case.two_hosts { veth::on_new_host(&command, second) } else { command }
 }
 
 /// A case runs in copies of this program. In one of those, this plays its part and exits; otherwise
@@ -55,7 +56,7 @@ impl Backend {
         let Some(case) = cases::find(name) else {
             return Verdict::Failed(format!("there is no case {name}"));
         };
-        if let Some(why) = case.obstacle(self) {
+        if let Some(why) = case.skip_reason(self) {
             return Verdict::Skipped(why);
         }
         let mut command = this_program(&case, false);

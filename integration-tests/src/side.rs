@@ -11,10 +11,11 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use tensorlane::{Builder, DeviceId, Settings, Worker, block_on};
 
 use crate::{
-    Accelerator, Backend, DeviceRoute, cable,
+    Accelerator, Backend, DeviceRoute,
     cases::Case,
     device::{SIM, Simulated},
     runner::this_program,
+    veth,
 };
 
 /// The variables that make a process the second of its case.
@@ -72,7 +73,7 @@ impl Side {
         (if side.second.is_some() { case.first } else { case.second })(&mut side);
         // The second side's own assertions count too, unless it was killed on purpose.
         if !side.second.as_ref().is_some_and(|second| second.killed) {
-            side.meet("finished");
+            side.barrier("finished");
         }
         let _ = block_on(side.worker.close(Some(Duration::ZERO)));
         if let Some(second) = side.second.as_mut().filter(|second| !second.killed) {
@@ -83,9 +84,9 @@ impl Side {
 
     fn first(backend: Backend, case: Case) -> Self {
         let device = accelerator(&backend, false);
-        // The cable is made with the second host, so the first has no address yet.
+        // The veth pair is made with the second host, so the first has no address yet.
         let [ours, theirs] =
-            if case.cabled { ["0.0.0.0", cable::SECOND] } else { ["127.0.0.1"; 2] };
+            if case.two_hosts { ["0.0.0.0", veth::SECOND] } else { ["127.0.0.1"; 2] };
         let worker = builder(&backend, &case, &*device, "first").listen(format!("{ours}:0"));
         let worker = worker.start().unwrap();
         let pipes = (Box::new(std::io::empty()) as _, Box::new(std::io::sink()) as _);
@@ -110,7 +111,7 @@ impl Side {
             (std::env::var(LIFE).unwrap().parse().unwrap(), worker.address().to_owned());
         let mut side =
             Self { worker, device, peer: "first", life, backend, case, pipes, second: None };
-        side.say(&address);
+        side.send_line(&address);
         side
     }
 
@@ -128,13 +129,13 @@ impl Side {
         second.address.clone()
     }
 
-    pub(crate) fn say(&mut self, line: &str) {
-        // If the other side is gone, the next `hear` says so.
+    pub(crate) fn send_line(&mut self, line: &str) {
+        // If the other side is gone, the next `recv_line` says so.
         let _ = writeln!(self.pipes.1, "{line}").and_then(|()| self.pipes.1.flush());
     }
 
     #[track_caller]
-    pub(crate) fn hear(&mut self) -> String {
+    pub(crate) fn recv_line(&mut self) -> String {
         let mut line = String::new();
         assert!(self.pipes.0.read_line(&mut line).unwrap() > 0, "the other process has ended");
         line.trim_end().to_owned()
@@ -142,14 +143,14 @@ impl Side {
 
     /// Waits until both sides have come to this point.
     #[track_caller]
-    pub(crate) fn meet(&mut self, point: &str) {
-        self.say(point);
-        assert_eq!(self.hear(), point);
+    pub(crate) fn barrier(&mut self, point: &str) {
+        self.send_line(point);
+        assert_eq!(self.recv_line(), point);
     }
 
     /// For a second process that is to be killed: waits for that.
     pub(crate) fn await_death(&mut self) {
-        panic!("heard {:?} while waiting to be killed", self.hear());
+        panic!("heard {:?} while waiting to be killed", self.recv_line());
     }
 
     fn started(&self) -> &Second {
@@ -164,10 +165,10 @@ impl Side {
         &self.started().address
     }
 
-    /// Runs `script` on both hosts of a cabled case, and returns what it prints.
+    /// Runs `script` on both hosts of a case with two, and returns what it prints.
     #[track_caller]
     pub(crate) fn at_both_ends(&self, script: &str) -> String {
-        cable::run(std::process::id(), script) + &cable::run(self.second_id(), script)
+        veth::run(std::process::id(), script) + &veth::run(self.second_id(), script)
     }
 
     fn signal(&mut self, signal: Signal, awaited: WaitIdOptions) {

@@ -73,7 +73,10 @@ pub(super) fn cases() -> Vec<Case> {
                 side.worker.abort(1, Error::new(Code::Aborted, "stop")).unwrap();
                 let outcome = receive.wait().map(|value| assert_pattern(value, side.long(), 1));
                 out.write::<u8>().unwrap().fill(POISON);
-                assert_eq!(side.hear(), format!("{:?}", outcome.map_err(|error| error.code())));
+                assert_eq!(
+                    side.recv_line(),
+                    format!("{:?}", outcome.map_err(|error| error.code()))
+                );
                 assert_pattern(
                     side.worker.recv(side.peer, "next").wait().unwrap(),
                     side.large(),
@@ -88,7 +91,7 @@ pub(super) fn cases() -> Vec<Case> {
                     .send(side.peer, "k", bytes(side.long(), 1))
                     .unwrap()
                     .wait();
-                side.say(&format!("{:?}", outcome.map_err(|error| error.code())));
+                side.send_line(&format!("{:?}", outcome.map_err(|error| error.code())));
                 side.worker
                     .send(side.peer, "next", bytes(side.large(), 2))
                     .unwrap()
@@ -100,17 +103,17 @@ pub(super) fn cases() -> Vec<Case> {
             "a_source_overwritten_after_a_cancel_never_reaches_a_stopped_receiver",
             overwrite_source,
             |side| {
-                while side.hear() == "again" {
+                while side.recv_line() == "again" {
                     let out = blank(side.large());
                     let receive = side.worker.recv(side.peer, "k").out(&out).start().unwrap();
-                    side.say("posted");
+                    side.send_line("posted");
                     match receive.wait() {
                         Ok(value) => assert_pattern(value, side.large(), 1),
                         Err(error) => assert!(was_taken_back(&error), "{error}"),
                     }
                     let received =
                         side.worker.stats().iter().map(|row| row.counters.received).sum::<u64>();
-                    side.say(&received.to_string());
+                    side.send_line(&received.to_string());
                 }
             },
         ),
@@ -118,15 +121,15 @@ pub(super) fn cases() -> Vec<Case> {
             "what_a_cancelled_source_is_next_used_for_stays_out_of_the_receivers_out",
             reuse_source,
             |side| {
-                while side.hear() == "again" {
+                while side.recv_line() == "again" {
                     let out = blank(side.long());
                     let receive = side.worker.recv(side.peer, "k").out(&out).start().unwrap();
                     eventually(|| has_landed(&out, 0));
-                    side.say("landing");
+                    side.send_line("landing");
                     let failed = receive.wait().is_err();
                     let is_foreign = |words: &[u8]| *words == [POISON; 16];
                     assert!(!out.read::<u8>().unwrap().chunks(16).any(is_foreign), "it has leaked");
-                    side.say(&failed.to_string());
+                    side.send_line(&failed.to_string());
                 }
             },
         ),
@@ -157,7 +160,7 @@ pub(super) fn cases() -> Vec<Case> {
                     delivered.push(result.map_err(|error| error.fate()));
                 }
                 side.worker.send(side.peer, "k", Value::Dead).unwrap().wait().unwrap();
-                let heard = side.hear();
+                let heard = side.recv_line();
                 let taken: Vec<_> = heard.split_whitespace().collect();
                 for (number, outcome) in delivered.into_iter().enumerate() {
                     let times = taken
@@ -182,7 +185,7 @@ pub(super) fn cases() -> Vec<Case> {
                 loop {
                     match side.worker.recv(side.peer, "k").wait() {
                         Ok(Value::Tensor(tensor)) => taken.push(tag_of(&tensor)),
-                        Ok(_) => break side.say(&taken.join(" ")),
+                        Ok(_) => break side.send_line(&taken.join(" ")),
                         Err(error) => assert_eq!(error.code(), Code::Cancelled, "{error}"),
                     }
                 }
@@ -205,7 +208,7 @@ pub(super) fn is_poisoned(out: &Tensor) -> bool {
 
 fn send_on_request(side: &mut Side) {
     let source = bytes(side.long(), 1);
-    while side.hear() == "again" {
+    while side.recv_line() == "again" {
         side.worker.send(side.peer, "k", &source).unwrap().wait().unwrap();
     }
 }
@@ -218,7 +221,7 @@ fn interrupt_in_the_middle(
     let caught = (0..ATTEMPTS).any(|_| {
         let out = blank(side.long());
         let receive = side.worker.recv(side.peer, "k").out(&out).start().unwrap();
-        side.say("again");
+        side.send_line("again");
         eventually(|| has_landed(&out, 0));
         let early = !has_landed(&out, -1);
         if !interrupt(side, receive, &out) {
@@ -232,7 +235,7 @@ fn interrupt_in_the_middle(
         early
     });
     assert!(caught, "no transfer was caught in the middle");
-    side.say("enough");
+    side.send_line("enough");
 }
 
 /// Stops the receiver at various points of a transfer, from before it starts to after it ends. Then
@@ -241,8 +244,8 @@ fn overwrite_source(side: &mut Side) {
     let (mut received, mut cancelled) = (0, 0);
     for attempt in 0..ATTEMPTS {
         let source = bytes(side.large(), 1);
-        side.say("again");
-        side.hear();
+        side.send_line("again");
+        side.recv_line();
         // The last cancel may have cost the link, and a send that is never announced ends no receive.
         block_on(side.worker.route(side.peer, &DeviceId::CPU, &DeviceId::CPU)).unwrap();
         if attempt == 0 {
@@ -265,7 +268,7 @@ fn overwrite_source(side: &mut Side) {
             });
         source.copy_from(&vec![POISON; side.large()]).unwrap();
         side.resume();
-        let before = std::mem::replace(&mut received, side.hear().parse::<u64>().unwrap());
+        let before = std::mem::replace(&mut received, side.recv_line().parse::<u64>().unwrap());
         assert!(outcome.as_ref().err().is_none_or(was_taken_back), "{outcome:?}");
         match outcome.map_err(|error| error.fate()) {
             Ok(()) => assert_eq!(received, before + 1),
@@ -277,7 +280,7 @@ fn overwrite_source(side: &mut Side) {
         }
     }
     assert!(cancelled > 0, "no transfer was cancelled in time");
-    side.say("enough");
+    side.send_line("enough");
 }
 
 /// Cancels a send whose receiver has been stopped in mid-transfer, and overwrites the source.
@@ -286,8 +289,8 @@ fn reuse_source(side: &mut Side) {
         let source = bytes(side.long(), 1);
         let poison = vec![POISON; side.long()];
         let mut delivery = side.worker.send(side.peer, "k", &source).unwrap();
-        side.say("again");
-        side.hear();
+        side.send_line("again");
+        side.recv_line();
         side.stop();
         // Time for this side to hand over all that it can.
         if delivery.wait_for(Duration::from_millis(20)).is_none() {
@@ -296,10 +299,10 @@ fn reuse_source(side: &mut Side) {
         }
         source.copy_from(&poison).unwrap();
         side.resume();
-        side.hear() == "true"
+        side.recv_line() == "true"
     });
     assert!(caught, "no transfer was caught in the middle");
-    side.say("enough");
+    side.send_line("enough");
 }
 
 fn racing_len(number: u64) -> usize {

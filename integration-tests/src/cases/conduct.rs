@@ -116,7 +116,7 @@ pub(super) fn cases() -> Vec<Case> {
                 (cpu_time() - before).div_duration_f64(started.elapsed())
             });
             assert!(shares.any(|share| share < 0.01), "it is never idle");
-            side.meet("measured");
+            side.barrier("measured");
         }),
     ]
 }

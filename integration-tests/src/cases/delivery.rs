@@ -80,19 +80,19 @@ pub(super) fn cases() -> Vec<Case> {
             |side| {
                 let mut deliveries = [8, side.large()]
                     .map(|len| side.worker.send(side.peer, "k", bytes(len, 1)).unwrap());
-                side.meet("arrived");
+                side.barrier("arrived");
                 assert!(
                     deliveries
                         .iter_mut()
                         .all(|it| it.wait_for(Duration::from_millis(50)).is_none())
                 );
-                side.meet("take");
+                side.barrier("take");
                 deliveries.into_iter().for_each(|delivery| delivery.wait().unwrap());
             },
             |side| {
                 await_unclaimed(&side.worker, 2);
-                side.meet("arrived");
-                side.meet("take");
+                side.barrier("arrived");
+                side.barrier("take");
                 for len in [8, side.large()] {
                     assert_pattern(side.worker.recv(side.peer, "k").wait().unwrap(), len, 1);
                 }
@@ -116,13 +116,13 @@ pub(super) fn cases() -> Vec<Case> {
         case(
             "closing_waits_out_deliveries_and_fails_the_rest",
             |side| {
-                side.meet("closing");
+                side.barrier("closing");
                 assert_pattern(
                     side.worker.recv(side.peer, "wanted").wait().unwrap(),
                     side.large(),
                     1,
                 );
-                side.meet("closed");
+                side.barrier("closed");
                 assert_fails(side.worker.recv(side.peer, "unwanted").wait(), Code::Unavailable);
                 assert_pattern(side.worker.recv(side.peer, "arrived").wait().unwrap(), 8, 3);
             },
@@ -136,7 +136,7 @@ pub(super) fn cases() -> Vec<Case> {
                     side.worker.send(side.peer, "late", Value::Dead),
                     Code::FailedPrecondition,
                 );
-                side.meet("closing");
+                side.barrier("closing");
                 wanted.wait().unwrap();
                 assert!(!unwanted.is_done());
                 drop(side.worker.close(Some(Duration::ZERO)));
@@ -149,7 +149,7 @@ pub(super) fn cases() -> Vec<Case> {
                     assert_fails(arrived.wait(), Code::Cancelled).fate(),
                     Some(Fate::Unknown)
                 );
-                side.meet("closed");
+                side.barrier("closed");
             },
         ),
         case(

@@ -99,7 +99,7 @@ fn routes(side: &mut Side) {
                 assert!(says, "{route:?}");
             }
         }
-        side.meet("counted");
+        side.barrier("counted");
     }
     let before = copies(side);
     assert_pattern(swap_into(side, produced(side, len, 3), blank(len)), len, 3);
@@ -205,7 +205,7 @@ fn fetched(side: &mut Side) {
     let fetched = side.device.download(&fetch.wait().unwrap().into_tensor().unwrap());
     let expected = matrix(&bytes(len, 1), [rows, COLUMNS]).pages(0, wanted).unwrap();
     assert!(fetched.to_vec::<u8>().unwrap() == expected.to_vec::<u8>().unwrap());
-    side.meet("fetched");
+    side.barrier("fetched");
     publication.withdraw(None).wait().unwrap();
 }
 
@@ -250,7 +250,7 @@ fn errors(side: &mut Side) {
     let huge = Tensor::strided(row.buffer().clone(), DType::U8, &shape, Some(&[0, 1]), 0).unwrap();
     let delivery = worker.send(side.peer, "huge", huge).unwrap();
     assert_fails(worker.recv(side.peer, "huge").device(device).wait(), Code::ResourceExhausted);
-    side.meet("refused");
+    side.barrier("refused");
     delivery.cancel();
     assert_fails(delivery.wait(), Code::Cancelled);
 

@@ -61,36 +61,36 @@ pub(super) fn cases() -> Vec<Case> {
                 (1..3).for_each(|rank| {
                     read_parts(side, &side.extra_worker(&format!("reader:{rank}")), "first", rank)
                 });
-                side.meet("read");
+                side.barrier("read");
                 publication.withdraw(None).wait().unwrap();
             },
             |side| {
                 read_parts(side, &side.worker, side.peer, 0);
-                side.meet("read");
+                side.barrier("read");
             },
         ),
         case(
             "versions_are_awaited_found_as_latest_and_withdrawn",
             |side| {
-                side.meet("waiting");
+                side.barrier("waiting");
                 let publish = |version| {
                     side.worker.in_step(version).publish("w", bytes(side.large(), version))
                 };
                 let (old, _new) = (publish(7).unwrap(), publish(9).unwrap());
                 assert_fails(publish(7), Code::AlreadyExists);
-                side.meet("published");
-                side.meet("fetched");
+                side.barrier("published");
+                side.barrier("fetched");
                 old.withdraw(None).wait().unwrap();
                 assert_fails(side.worker.in_step(7).publish("w", Value::Dead), Code::AlreadyExists);
-                side.meet("withdrawn");
+                side.barrier("withdrawn");
             },
             |side| {
                 let early = side.worker.in_step(9).fetch(side.peer, "w").start().unwrap();
                 let never =
                     side.worker.in_step(8).fetch(side.peer, "w").timeout(Duration::from_millis(50));
                 assert_fails(never.wait(), Code::DeadlineExceeded);
-                side.meet("waiting");
-                side.meet("published");
+                side.barrier("waiting");
+                side.barrier("published");
                 assert_pattern(early.wait().unwrap(), side.large(), 9);
                 assert_pattern(
                     side.worker.in_step(7).fetch(side.peer, "w").wait().unwrap(),
@@ -103,15 +103,15 @@ pub(super) fn cases() -> Vec<Case> {
                     (9, latest.spec())
                 );
                 assert_pattern(latest, side.large(), version);
-                side.meet("fetched");
-                side.meet("withdrawn");
+                side.barrier("fetched");
+                side.barrier("withdrawn");
                 assert_fails(side.worker.in_step(7).fetch(side.peer, "w").wait(), Code::NotFound);
             },
         ),
         case(
             "withdrawing_fences_a_stopped_reader_at_its_deadline",
             |side| {
-                side.meet("asked");
+                side.barrier("asked");
                 // Frames keep their order, so the fetch has come by now.
                 side.worker.recv(side.peer, "after the fetch").wait().unwrap();
                 side.stop();
@@ -129,7 +129,7 @@ pub(super) fn cases() -> Vec<Case> {
             |side| {
                 let fetch = side.worker.fetch(side.peer, "w").start().unwrap();
                 side.worker.send(side.peer, "after the fetch", Value::Dead).unwrap();
-                side.meet("asked");
+                side.barrier("asked");
                 assert_fails(fetch.wait(), Code::NotFound);
             },
         ),
@@ -154,7 +154,7 @@ pub(super) fn cases() -> Vec<Case> {
                 let early = side.worker.recv_any("g").start().unwrap();
                 third.send("first", "g", bytes(8, 1)).unwrap();
                 assert_eq!(early.wait().unwrap().0, *third.name());
-                side.meet("go");
+                side.barrier("go");
                 await_unclaimed(&side.worker, 1);
                 third.send("first", "g", bytes(8, 3)).unwrap();
                 await_unclaimed(&side.worker, 2);
@@ -166,7 +166,7 @@ pub(super) fn cases() -> Vec<Case> {
                 eventually(|| side.worker.pending().is_empty());
             },
             |side| {
-                side.meet("go");
+                side.barrier("go");
                 side.worker.send(side.peer, "g", bytes(side.large(), 2)).unwrap().wait().unwrap();
             },
         ),

@@ -40,26 +40,26 @@ pub(super) fn cases() -> Vec<Case> {
         },
         mutual("signals_on_every_thread_disturb_no_transfer", signals),
         case("a_worker_out_of_descriptors_keeps_its_peers_and_recovers", hoard, |side| {
-            side.meet("hoarding");
+            side.barrier("hoarding");
             swap_large(side);
-            let (third, address) = (side.builder("third").start().unwrap(), side.hear());
+            let (third, address) = (side.builder("third").start().unwrap(), side.recv_line());
             third.add_peer(side.peer, &address).unwrap();
             let mut delivery = third.send(side.peer, "k", bytes(side.large(), 3)).unwrap();
             assert!(delivery.wait_for(SLACK).is_none());
-            side.meet("waiting");
+            side.barrier("waiting");
             delivery.wait().unwrap();
         }),
         Case {
             settings: |settings| settings.silence_limit = SILENCE,
             ..case("a_dead_peer_whose_forked_child_holds_its_sockets_is_lost", orphan, |side| {
                 swap_large(side);
-                side.say(&fork_sleeper().to_string());
+                side.send_line(&fork_sleeper().to_string());
                 swap_large(side);
                 side.await_death();
             })
         },
         Case {
-            obstacle: |backend| (backend.transport != "shm").then(|| "it is about shm".into()),
+            skip_reason: |backend| (backend.transport != "shm").then(|| "it is about shm".into()),
             ..case(
                 "a_filter_that_denies_cross_memory_attach_costs_one_side_a_copy",
                 |side| assert_route_after(side, || {}, ["sending: two", "receiving: one"]),
@@ -114,12 +114,12 @@ fn hoard(side: &mut Side) {
     let limit = Rlimit { current: Some(512), ..getrlimit(Resource::Nofile) };
     setrlimit(Resource::Nofile, limit).unwrap();
     let hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
-    side.meet("hoarding");
+    side.barrier("hoarding");
     swap_large(side);
     assert_fails(side.worker.empty(DType::U8, &[1 << 20], &DeviceId::CPU), Code::ResourceExhausted);
     let address = side.worker.address().to_owned();
-    side.say(&address);
-    side.meet("waiting");
+    side.send_line(&address);
+    side.barrier("waiting");
     assert_eq!(side.worker.peers().len(), 1, "the shortage kept nobody out");
     drop(hoard);
     assert_pattern(side.worker.recv("third", "k").wait().unwrap(), side.large(), 3);
@@ -141,7 +141,7 @@ fn fork_sleeper() -> libc::pid_t {
 
 fn orphan(side: &mut Side) {
     swap_large(side);
-    let child = Pid::from_raw(side.hear().parse().unwrap()).unwrap();
+    let child = Pid::from_raw(side.recv_line().parse().unwrap()).unwrap();
     swap_large(side);
     let receive = side.worker.recv(side.peer, "k").start().unwrap();
     side.kill();

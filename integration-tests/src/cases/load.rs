@@ -52,9 +52,9 @@ pub(super) fn cases() -> Vec<Case> {
             await_unclaimed(&side.worker, KEYS);
             let held = Usage::now().heap.saturating_sub(start.heap);
             assert!(held < 16 << 20, "160 MiB of unclaimed values take {held} bytes here");
-            side.meet("arrived");
+            side.barrier("arrived");
             assert_returns(side, &start);
-            side.meet("returned");
+            side.barrier("returned");
             side.await_death();
         }),
         Case {
@@ -82,7 +82,7 @@ pub(super) fn cases() -> Vec<Case> {
                 let before = cpu_time();
                 assert!(receive.wait_for(half).is_none());
                 assert!(cpu_time() - before < half / 100, "{:?} of CPU time", cpu_time() - before);
-                side.meet("waited");
+                side.barrier("waited");
                 let delivery = side.worker.send(side.peer, "k", bytes(side.large(), 2)).unwrap();
                 assert_pattern(receive.wait().unwrap(), side.large(), 2);
                 delivery.wait().unwrap();
@@ -112,7 +112,7 @@ fn warm_usage(side: &mut Side) -> Usage {
     (0..3).for_each(|_| swap(side, &bytes(side.large(), 1), &blank(side.large())));
     // No value here is in shared memory, and UCX maps its peer's pools only as traffic reaches them.
     let usage = Usage { segments: usize::MAX, ..Usage::now() };
-    side.meet("measured");
+    side.barrier("measured");
     usage
 }
 
@@ -130,7 +130,7 @@ fn abandon(side: &mut Side) {
         step.send(side.peer, &number.to_string(), bytes(16 << 10, 1)).unwrap()
     };
     let deliveries = Vec::from_iter((0..KEYS).map(send));
-    side.meet("arrived");
+    side.barrier("arrived");
     side.worker.abort(1, Error::new(Code::Aborted, "enough")).unwrap();
     let expiring = Vec::from_iter(deliveries.into_iter().map(|it| it.timeout(Duration::ZERO)));
     for delivery in expiring {
@@ -138,7 +138,7 @@ fn abandon(side: &mut Side) {
         assert!(matches!(error.code(), Code::Aborted | Code::DeadlineExceeded), "{error}");
     }
     assert_returns(side, &start);
-    side.meet("returned");
+    side.barrier("returned");
 
     let step = side.worker.in_step(2);
     let receive = |number: usize| step.recv_any(&number.to_string()).out(blank(16 << 10)).start();

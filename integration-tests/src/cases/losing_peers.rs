@@ -48,7 +48,7 @@ pub(super) fn cases() -> Vec<Case> {
                 let source = bytes(side.long(), 1);
                 let deliveries =
                     [(); 8].map(|()| side.worker.send(side.peer, "k", &source).unwrap());
-                side.hear();
+                side.recv_line();
                 side.kill();
                 let [.., last] = deliveries;
                 let error = assert_lost(within(AFTER_DEATH, || last.wait()));
@@ -59,7 +59,7 @@ pub(super) fn cases() -> Vec<Case> {
                 let out = blank(side.long());
                 let _receive = side.worker.recv(side.peer, "k").out(&out).start().unwrap();
                 eventually(|| has_landed(&out, 0));
-                side.say("landing");
+                side.send_line("landing");
                 side.await_death();
             },
         ),
@@ -120,11 +120,11 @@ pub(super) fn cases() -> Vec<Case> {
                 |side| {
                     let mut receive = side.worker.recv(side.peer, "k").start().unwrap();
                     assert!(receive.wait_for(SILENCE + SLACK).is_none());
-                    side.meet("send");
+                    side.barrier("send");
                     assert_pattern(receive.wait().unwrap(), 8, 1);
                 },
                 |side| {
-                    side.meet("send");
+                    side.barrier("send");
                     side.worker.send(side.peer, "k", bytes(8, 1)).unwrap().wait().unwrap();
                 },
             )
@@ -158,7 +158,7 @@ pub(super) fn cases() -> Vec<Case> {
         },
         case("a_restart_fails_old_work_and_lets_new_work_through", restarts, |side| {
             let (life, incarnation) = (side.life as u64, side.worker.incarnation());
-            side.say(&incarnation.to_string());
+            side.send_line(&incarnation.to_string());
             assert_pattern(side.worker.recv(side.peer, "ping").wait().unwrap(), side.large(), life);
             side.worker.in_step(1).send(side.peer, "pong", bytes(8, life)).unwrap().wait().unwrap();
             side.worker.abort(1, Error::new(Code::Aborted, "of an earlier life")).unwrap();
@@ -234,7 +234,7 @@ fn restarts(side: &mut Side) {
             side.restart();
             within(AFTER_DEATH, || [assert_lost(old_receive.wait()), assert_lost(old_send.wait())]);
         }
-        let (incarnation, step) = (side.hear().parse().unwrap(), side.worker.in_step(1));
+        let (incarnation, step) = (side.recv_line().parse().unwrap(), side.worker.in_step(1));
         if let Some(old) = old_incarnation.replace(incarnation) {
             let stale = step.recv_key(&pong.clone().with_incarnation(old)).wait();
             assert!(assert_fails(stale, Code::Aborted).message().contains("restarted"));

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use tensorlane::{Code, Error, Result, Settings};
 
-use crate::{Backend, Suite, cable, side::Side};
+use crate::{Backend, Suite, side::Side, veth};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Case {
@@ -27,12 +27,12 @@ pub(crate) struct Case {
     needs_gib: usize,
     /// Whether a link has to be made again within its silence limit.
     relinks: bool,
-    /// Whether its processes are on two hosts, with a [cable] between them.
-    pub(crate) cabled: bool,
+    /// Whether its processes are on two hosts, with a [veth] pair between them.
+    pub(crate) two_hosts: bool,
     /// Whether it does so little that it can run beside the others.
     pub(crate) only_waits: bool,
     /// Why it does not apply to a backend.
-    obstacle: fn(&Backend) -> Option<String>,
+    skip_reason: fn(&Backend) -> Option<String>,
 }
 
 fn case(name: &'static str, first: fn(&mut Side), second: fn(&mut Side)) -> Case {
@@ -43,9 +43,9 @@ fn case(name: &'static str, first: fn(&mut Side), second: fn(&mut Side)) -> Case
         settings: |_| {},
         needs_gib: 0,
         relinks: false,
-        cabled: false,
+        two_hosts: false,
         only_waits: false,
-        obstacle: |_| None,
+        skip_reason: |_| None,
     }
 }
 
@@ -64,14 +64,14 @@ impl Case {
     }
 
     /// Why it cannot run here.
-    pub(crate) fn obstacle(&self, backend: &Backend) -> Option<String> {
+    pub(crate) fn skip_reason(&self, backend: &Backend) -> Option<String> {
         let available_gib = || {
             let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
             let kib = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
             Some(kib.split_whitespace().next()?.parse::<usize>().ok()? >> 20)
         };
         match self.needs_gib {
-            0 => (self.obstacle)(backend).or_else(|| self.cabled.then(cable::obstacle)?),
+            0 => (self.skip_reason)(backend).or_else(|| self.two_hosts.then(veth::skip_reason)?),
             _ if backend.shrink > 1 => Some("sizes are scaled down".into()),
             needed => {
                 (available_gib()? < needed).then(|| format!("it needs {needed} GiB of free memory"))

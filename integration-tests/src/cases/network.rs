@@ -19,14 +19,14 @@ use crate::{
 
 const LEN: usize = 10 << 20;
 const SILENCE: Duration = Duration::from_secs(4);
-const NO_OFFLOADS: &str = "ethtool -K cable tx off rx off tso off gso off gro off";
-const MEND: &str = "nft flush ruleset; tc qdisc replace dev cable root pfifo";
+const NO_OFFLOADS: &str = "ethtool -K veth tx off rx off tso off gso off gro off";
+const MEND: &str = "nft flush ruleset; tc qdisc replace dev veth root pfifo";
 
 fn slow(megabits: u32) -> String {
-    format!("tc qdisc replace dev cable root tbf rate {megabits}mbit burst 128kb latency 20ms")
+    format!("tc qdisc replace dev veth root tbf rate {megabits}mbit burst 128kb latency 20ms")
 }
 
-/// Filters what comes in over the cable.
+/// Filters what comes in over the veth pair.
 fn filter(rules: &str) -> String {
     let chain = format!("type filter hook input priority 0; iifname lo accept; {rules};");
     format!("nft 'table inet faults {{ chain input {{ {chain} }}; }}'")
@@ -36,22 +36,22 @@ pub(super) fn cases() -> Vec<Case> {
     let cases = [
         Case {
             settings: |settings| settings.silence_limit = SILENCE,
-            ..case("a_dead_cable_fails_a_waiting_receive_and_a_mended_one_heals", dead, |side| {
+            ..case("a_dead_network_fails_a_waiting_receive_and_a_mended_one_heals", dead, |side| {
                 assert_pattern(side.worker.recv_any("anew").wait().unwrap().1, LEN, 1);
             })
         },
         Case {
             settings: |settings| settings.silence_limit = 2 * SILENCE,
             ..case("an_outage_a_second_under_the_silence_limit_loses_nothing", outage, |side| {
-                side.meet("mended");
+                side.barrier("mended");
                 send_in_order(side, 1);
             })
         },
-        case("a_receive_given_up_on_a_slow_cable_is_never_written_again", give_up, |side| {
+        case("a_receive_given_up_on_a_slow_network_is_never_written_again", give_up, |side| {
             send_in_order(side, 2)
         }),
         Case {
-            obstacle: |backend| {
+            skip_reason: |backend| {
                 (backend.transport != "tcp").then(|| "it is about spliced pages".into())
             },
             ..case("a_cancelled_source_leaves_nothing_of_itself_in_a_send_queue", recall, |side| {
@@ -68,21 +68,21 @@ pub(super) fn cases() -> Vec<Case> {
             send_in_order(side, 1)
         }),
         case("large_and_small_values_outlast_loss_and_reordering", lossy, |side| {
-            side.meet("lossy");
+            side.barrier("lossy");
             talk_beside_bulk(side);
         }),
         Case {
-            obstacle: |backend| {
+            skip_reason: |backend| {
                 (backend.transport == "tcp").then(|| "it is the fallback itself".into())
             },
             ..case("a_blocked_transport_gives_way_to_tcp_and_comes_back", fall_back, |side| {
                 side.worker.set_transports(side.peer, [side.transport(), "tcp"]).unwrap();
-                side.meet("allowed");
+                side.barrier("allowed");
                 send_in_order(side, 2);
             })
         },
     ];
-    cases.map(|case| Case { cabled: true, ..case }).into()
+    cases.map(|case| Case { two_hosts: true, ..case }).into()
 }
 
 /// Sends `count` large values on one key, each followed by a small one.
@@ -106,13 +106,13 @@ fn finish(side: &Side, receive: Handle<Value>, seed: u64) {
     assert_pattern(side.worker.recv(side.peer, "k").wait().unwrap(), 8, seed);
 }
 
-/// Slows the cable so that a transfer lasts ten seconds, and does `harm` in the middle of one.
+/// Slows the veth pair so that a transfer lasts ten seconds, and does `harm` in the middle of one.
 fn in_mid_transfer(side: &Side, seed: u64, harm: impl FnOnce()) {
     side.at_both_ends(&slow(8));
     let (receive, _) = start_landing(side);
     harm();
     assert!(!receive.is_done(), "the transfer was not caught in the middle");
-    side.at_both_ends("tc qdisc replace dev cable root pfifo");
+    side.at_both_ends("tc qdisc replace dev veth root pfifo");
     finish(side, receive, seed);
 }
 
@@ -132,7 +132,7 @@ fn outage(side: &mut Side) {
     let left = (2 * SILENCE - Duration::from_secs(1)).saturating_sub(began.elapsed());
     assert!(receive.wait_for(left).is_none(), "the peer was lost too soon");
     side.at_both_ends("nft flush ruleset");
-    side.meet("mended");
+    side.barrier("mended");
     finish(side, receive, 0);
 }
 
@@ -156,17 +156,17 @@ fn recall(side: &mut Side) {
     let here = std::process::id();
     let count = "nft 'table inet leaks { chain output { type filter hook output priority 0;
         @th,1024,64 0xeeeeeeeeeeeeeeee counter; }; }'";
-    crate::cable::run(here, &format!("{NO_OFFLOADS}; {}; {count}", slow(1)));
+    crate::veth::run(here, &format!("{NO_OFFLOADS}; {}; {count}", slow(1)));
     let source = bytes(LEN, 1);
     let mut delivery = side.worker.send(side.peer, "k", &source).unwrap();
     assert!(delivery.wait_for(SLACK).is_none());
     delivery.cancel();
     assert_fails(within(PROMPTLY, || delivery.wait()), Code::Cancelled);
     source.copy_from(&vec![POISON; LEN]).unwrap();
-    crate::cable::run(here, "tc qdisc replace dev cable root pfifo");
+    crate::veth::run(here, "tc qdisc replace dev veth root pfifo");
     side.worker.send(side.peer, "next", bytes(LEN, 2)).unwrap().wait().unwrap();
     let leaked =
-        || !crate::cable::run(here, "nft list table inet leaks").contains("counter packets 0 ");
+        || !crate::veth::run(here, "nft list table inet leaks").contains("counter packets 0 ");
     assert!(!leaked(), "what was written after the delivery had ended has left the host");
     // The same bytes do show when they are sent.
     side.worker.send(side.peer, "next", &source).unwrap().wait().unwrap();
@@ -176,7 +176,7 @@ fn recall(side: &mut Side) {
 fn cut(side: &mut Side) {
     for seed in 0..4 {
         in_mid_transfer(side, seed, || {
-            let killed = crate::cable::run(std::process::id(), "ss -HKtn state established");
+            let killed = crate::veth::run(std::process::id(), "ss -HKtn state established");
             assert!(!killed.is_empty(), "this kernel cannot cut a connection");
         });
     }
@@ -185,22 +185,22 @@ fn cut(side: &mut Side) {
 
 fn shrink(side: &mut Side) {
     in_mid_transfer(side, 0, || {
-        side.at_both_ends(&format!("{NO_OFFLOADS}; ip link set cable mtu 1280"));
+        side.at_both_ends(&format!("{NO_OFFLOADS}; ip link set dev veth mtu 1280"));
     });
 }
 
 fn lossy(side: &mut Side) {
     // One packet in twenty takes a slow queue, and is overtaken.
-    let reorder = "tc qdisc add dev cable root handle 1: htb default 1
-        tc class add dev cable parent 1: classid 1:1 htb rate 1gbit quantum 60000
-        tc class add dev cable parent 1: classid 1:2 htb rate 4mbit
+    let reorder = "tc qdisc add dev veth root handle 1: htb default 1
+        tc class add dev veth parent 1: classid 1:1 htb rate 1gbit quantum 60000
+        tc class add dev veth parent 1: classid 1:2 htb rate 4mbit
         nft 'table inet faults { chain output { type filter hook output priority 0;
             numgen random mod 20 == 0 meta priority set \"1:2\"; }; }'";
     let lose = filter("numgen random mod 100 == 0 counter drop");
     side.at_both_ends(&format!("{NO_OFFLOADS}\n{reorder}\n{lose}"));
-    side.meet("lossy");
+    side.barrier("lossy");
     talk_beside_bulk(side);
-    let counted = side.at_both_ends("nft list ruleset; tc -s class show dev cable classid 1:2");
+    let counted = side.at_both_ends("nft list ruleset; tc -s class show dev veth classid 1:2");
     for counter in ["counter packets ", "Sent "] {
         let counts = counted.split(counter).skip(1).map(|rest| !rest.starts_with('0'));
         assert!(counts.eq([true, true]), "no packet was lost, or none was late: {counted}");
@@ -217,7 +217,7 @@ fn talk_beside_bulk(side: &Side) {
 
 fn fall_back(side: &mut Side) {
     side.worker.set_transports(side.peer, [side.transport(), "tcp"]).unwrap();
-    side.meet("allowed");
+    side.barrier("allowed");
     await_unclaimed(&side.worker, 4);
     let route = || block_on(side.worker.route(side.peer, &DeviceId::CPU, &DeviceId::CPU)).unwrap();
     assert_eq!(route().transport, side.transport());

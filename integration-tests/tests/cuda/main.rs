@@ -2,7 +2,6 @@
 //! that it gives everything back. None of this is evidence about hardware.
 
 mod copies;
-mod gpu_check;
 mod handles;
 mod memory;
 mod streams;

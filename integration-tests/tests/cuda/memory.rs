@@ -134,3 +134,11 @@ fn an_import_is_checked_and_keeps_its_owner_until_the_transfer_is_over() {
     assert_pattern(worker.recv("a", "k").out(host).wait().unwrap(), MIB, 1);
     eventually(|| Arc::strong_count(&memory) == 1);
 }
+
+#[test]
+fn the_kits_gpu_frees_nothing_while_late_work_is_meant_to_be_pending() {
+    let driver = Driver::new();
+    let (gpu, frees) = (Gpu::new(0), ["cuMemFree_v2", "cuMemFreeHost"]);
+    assert_eq!(driver.calls(frees, || drop(gpu.download(&gpu.blank(8)))), [0, 0]);
+    assert_eq!(driver.calls(frees, || gpu.synchronize(1)), [1, 2]);
+}

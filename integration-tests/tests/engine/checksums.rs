@@ -40,11 +40,11 @@ fn assert_damaged<T: std::fmt::Debug>(result: Result<T>) -> Option<Fate> {
 }
 
 /// Eager, on request, and bulk.
-const CARRIAGES: [(usize, usize); 3] = [(1000, 1 << 20), (1000, 0), (3 << 20, 1 << 20)];
+const TRANSFER_MODES: [(usize, usize); 3] = [(1000, 1 << 20), (1000, 0), (3 << 20, 1 << 20)];
 
 #[test]
 fn without_checksums_the_relays_flipped_bit_is_delivered() {
-    for (len, window) in CARRIAGES {
+    for (len, window) in TRANSFER_MODES {
         let ((a, b, relay), source) = (relayed(false, window), bytes(len, 1));
         relay.flip_at(&marker(&source), 0);
         a.send("b", "k", &source).unwrap();
@@ -57,7 +57,7 @@ fn without_checksums_the_relays_flipped_bit_is_delivered() {
 #[test]
 fn a_flipped_bit_fails_its_own_receive_and_delivery_whichever_came_first() {
     for ((len, window), receive_first) in
-        CARRIAGES.into_iter().flat_map(|it| [(it, true), (it, false)])
+        TRANSFER_MODES.into_iter().flat_map(|it| [(it, true), (it, false)])
     {
         let (a, b, relay) = relayed(true, window);
         relay.flip_at(&marker(&bytes(len, 2)), 0);
@@ -76,7 +76,7 @@ fn a_flipped_bit_fails_its_own_receive_and_delivery_whichever_came_first() {
 
 #[test]
 fn a_flipped_bit_fails_a_fetch_and_the_next_one_works() {
-    for (len, window) in CARRIAGES {
+    for (len, window) in TRANSFER_MODES {
         let ((a, b, relay), source) = (relayed(true, window), bytes(len, 1));
         relay.flip_at(&marker(&source), 0);
         a.publish("w", source).unwrap();

@@ -11,6 +11,7 @@ use std::{
 use integration_tests::{
     data::{assert_pattern, blank, bytes, eventually},
     device::{self, SIM, Simulated},
+    subprocess::alone,
 };
 use tensorlane::{
     Attributes, Buffer, Code, Completion, CopyFunction, CopyOptions, Device, DeviceId, DeviceType,
@@ -20,9 +21,6 @@ use tokio::sync::RwLock;
 
 const MIB: usize = 1 << 20;
 const LONG: Duration = Duration::from_secs(60);
-
-/// One test measures the whole process.
-static ALONE: Mutex<()> = Mutex::new(());
 
 /// The simulated device, with its slots and copies counted, and a gate before each copy.
 #[derive(Default)]
@@ -83,32 +81,34 @@ fn status_bytes(field: &str) -> usize {
 
 #[test]
 fn staging_a_gibibyte_takes_under_64_mib_for_both_sides_in_slots_that_are_reused() {
-    let (_alone, len) = (ALONE.lock(), 1 << 30);
-    // The simulated device's memory is the host's, so all of it is touched beforehand.
-    let (source, out) = (on_device(len, 1), on_device(len, 2));
-    for transport in ["tcp", "shm"] {
-        let [(a, sending), (b, receiving)] = ["a", "b"].map(|name| start(name, transport));
-        a.add_peer("b", b.address()).unwrap();
-        std::fs::write("/proc/self/clear_refs", "5").expect("it resets the peak");
-        let before = status_bytes("VmRSS:");
-        let delivery = a.send("b", "k", &source).unwrap();
-        b.recv("a", "k").out(&out).wait().and(delivery.wait()).unwrap();
-        let grown = status_bytes("VmHWM:").saturating_sub(before);
-        println!("over {transport}, the peak was {} MiB higher", grown / MIB);
-        assert!(grown < 64 * MIB, "{grown} bytes over {transport}");
-        for side in [sending, receiving] {
-            assert_eq!(side.copies.load(SeqCst), len / (2 * MIB));
-            assert!((2..=4).contains(&side.slots.load(SeqCst)), "{:?} slots", side.slots);
+    alone(&[], || {
+        let len = 1 << 30;
+        // The simulated device's memory is the host's, so all of it is touched beforehand.
+        let (source, out) = (on_device(len, 1), on_device(len, 2));
+        for transport in ["tcp", "shm"] {
+            let [(a, sending), (b, receiving)] = ["a", "b"].map(|name| start(name, transport));
+            a.add_peer("b", b.address()).unwrap();
+            std::fs::write("/proc/self/clear_refs", "5").expect("it resets the peak");
+            let before = status_bytes("VmRSS:");
+            let delivery = a.send("b", "k", &source).unwrap();
+            b.recv("a", "k").out(&out).wait().and(delivery.wait()).unwrap();
+            let grown = status_bytes("VmHWM:").saturating_sub(before);
+            println!("over {transport}, the peak was {} MiB higher", grown / MIB);
+            assert!(grown < 64 * MIB, "{grown} bytes over {transport}");
+            for side in [sending, receiving] {
+                assert_eq!(side.copies.load(SeqCst), len / (2 * MIB));
+                assert!((2..=4).contains(&side.slots.load(SeqCst)), "{:?} slots", side.slots);
+            }
+            assert_pattern(device::download(&out), len, 1);
+            device::upload_later(out.clone(), &blank(len), device::stream(1));
+            device::synchronize(device::stream(1));
         }
-        assert_pattern(device::download(&out), len, 1);
-        device::upload_later(out.clone(), &blank(len), device::stream(1));
-        device::synchronize(device::stream(1));
-    }
+    });
 }
 
 #[test]
 fn copies_run_ahead_of_a_peer_that_stalls_which_holds_up_no_other_peer() {
-    let (_alone, len) = (ALONE.lock(), 40 * MIB);
+    let len = 40 * MIB;
     let [(hub, sending), (slow, receiving), (fast, _)] =
         ["hub", "slow", "fast"].map(|it| start(it, "shm"));
     [&slow, &fast].iter().for_each(|peer| hub.add_peer(peer.name(), peer.address()).unwrap());
@@ -130,7 +130,7 @@ fn copies_run_ahead_of_a_peer_that_stalls_which_holds_up_no_other_peer() {
 
 #[test]
 fn a_failed_copy_on_either_side_fails_one_operation_and_loses_no_slot() {
-    let (_alone, len) = (ALONE.lock(), 9 * MIB);
+    let len = 9 * MIB;
     for transport in ["tcp", "shm"] {
         let [(a, _), (b, _)] = ["a", "b"].map(|name| start(name, transport));
         a.add_peer("b", b.address()).unwrap();
@@ -162,7 +162,7 @@ fn a_failed_copy_on_either_side_fails_one_operation_and_loses_no_slot() {
 
 #[test]
 fn the_slots_of_a_cancelled_transfer_count_until_they_are_let_go_and_are_not_reused() {
-    let (_alone, len) = (ALONE.lock(), 8 * MIB);
+    let len = 8 * MIB;
     let [(a, sending), (b, _)] = ["a", "b"].map(|name| start(name, "shm"));
     a.add_peer("b", b.address()).unwrap();
     let (source, closed) = (on_device(len, 1), sending.gate.blocking_write());

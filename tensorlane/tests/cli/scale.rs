@@ -1,12 +1,7 @@
 //! The scale workloads of `bench`. Each checks what it moves. Of their figures, only those that are
 //! not times are held to anything here.
 
-#![cfg(all(feature = "cli", feature = "shm", feature = "tcp"))]
-
-#[allow(dead_code, reason = "it also serves the tests that move files")]
-mod command;
-
-use self::command::{json_lines, run, tensorlane};
+use crate::command::{json_lines, run, tensorlane};
 
 /// Runs the workloads, and returns a function from a figure's name to its value for each variant.
 fn bench(transport: &str, workloads: &[&str]) -> impl Fn(&str) -> Vec<f64> + use<> {

@@ -1,17 +1,17 @@
-//! Two hosts on one cable, made of network namespaces and a veth pair that is named `cable`.
+//! Two hosts, made of network namespaces and a veth pair whose ends are both named `veth`.
 
 use std::process::Command;
 
 /// The second process's address. The first has 192.0.2.1.
 pub(crate) const SECOND: &str = "192.0.2.2";
 
-/// The second host makes the cable, and plugs one end into its parent's.
-const PLUG: &str = r#"
-    ip link add cable type veth peer name cable netns $PPID
-    nsenter --net --target $PPID sh -ec 'ip address add 192.0.2.1/24 dev cable; ip link set cable up'
-    ip address add 192.0.2.2/24 dev cable; ip link set cable up
+/// The second host makes the pair, and moves one end to its parent's namespace.
+const CONNECT: &str = r#"
+    ip link add name veth type veth peer name veth netns $PPID
+    nsenter --net --target $PPID sh -ec 'ip address add 192.0.2.1/24 dev veth; ip link set dev veth up'
+    ip address add 192.0.2.2/24 dev veth; ip link set dev veth up
     for at in $$ $PPID; do
-        until nsenter --net --target $at ip link show cable | grep -q 'state UP'; do sleep 0.02; done
+        until nsenter --net --target $at ip link show dev veth | grep -q 'state UP'; do sleep 0.02; done
     done"#;
 
 fn with_tools(program: &str) -> Command {
@@ -27,15 +27,15 @@ pub(crate) fn on_new_host(program: &Command, second: bool) -> Command {
         command.arg("--map-root-user");
     }
     // UCX finds interfaces in sysfs, which shows the namespace that mounted it.
-    let plug = if second { PLUG } else { "" };
-    let script = format!("mount -t sysfs sysfs /sys; ip link set lo up; {plug}\nexec \"$@\"");
+    let connect = if second { CONNECT } else { "" };
+    let script = format!("mount -t sysfs sysfs /sys; ip link set lo up; {connect}\nexec \"$@\"");
     command.args(["--net", "--mount", "sh", "-ec", &script, "sh"]);
     command.arg(program.get_program()).args(program.get_args());
     command
 }
 
 /// Why hosts cannot be made here.
-pub(crate) fn obstacle() -> Option<String> {
+pub(crate) fn skip_reason() -> Option<String> {
     let mut check = Command::new("sh");
     check.args(["-ec", "for tool in nft tc ss ethtool; do command -v $tool; done"]);
     let works = on_new_host(&check, false).output().is_ok_and(|output| output.status.success());

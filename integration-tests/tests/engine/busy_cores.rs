@@ -12,7 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::{assert_pattern, bytes};
+use integration_tests::{
+    data::{assert_pattern, bytes},
+    subprocess::alone,
+};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use tensorlane::{
     Code, Result, Tcp, Worker, async_trait,
@@ -99,29 +102,31 @@ fn bounce(a: &Worker, b: &Worker, key: &str) {
 
 #[test]
 fn callers_that_sleep_on_a_shared_link_lose_nothing_and_still_time_out() {
-    // Every thread inherits this core, so that they compete on a host of any size.
-    let mut core = CpuSet::new();
-    core.set(sched_getcpu());
-    sched_setaffinity(None, &core).unwrap();
-    let [a, b] = ["a", "b"].map(|name| {
-        let builder = worker(name).transport(Arc::new(Counted)).transports(["counted"]);
-        builder.settings(|it| it.spin = Duration::from_micros(150)).start().unwrap()
+    alone(&[], || {
+        // Every thread inherits this core, so that they compete on a host of any size.
+        let mut core = CpuSet::new();
+        core.set(sched_getcpu());
+        sched_setaffinity(None, &core).unwrap();
+        let [a, b] = ["a", "b"].map(|name| {
+            let builder = worker(name).transport(Arc::new(Counted)).transports(["counted"]);
+            builder.settings(|it| it.spin = Duration::from_micros(150)).start().unwrap()
+        });
+        a.add_peer("b", b.address()).unwrap();
+        b.add_peer("a", a.address()).unwrap();
+        let started = Instant::now();
+        let busy = || SLEEPS.load(Relaxed) < 500 && started.elapsed() < LIMIT;
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| while busy() {});
+            }
+            for key in ["x", "y"] {
+                scope.spawn(|| {
+                    while busy() {
+                        bounce(&a, &b, key);
+                    }
+                });
+            }
+        });
+        assert!(SLEEPS.load(Relaxed) >= 500, "callers slept only {SLEEPS:?} times");
     });
-    a.add_peer("b", b.address()).unwrap();
-    b.add_peer("a", a.address()).unwrap();
-    let started = Instant::now();
-    let busy = || SLEEPS.load(Relaxed) < 500 && started.elapsed() < LIMIT;
-    thread::scope(|scope| {
-        for _ in 0..2 {
-            scope.spawn(|| while busy() {});
-        }
-        for key in ["x", "y"] {
-            scope.spawn(|| {
-                while busy() {
-                    bounce(&a, &b, key);
-                }
-            });
-        }
-    });
-    assert!(SLEEPS.load(Relaxed) >= 500, "callers slept only {SLEEPS:?} times");
 }

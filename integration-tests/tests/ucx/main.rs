@@ -5,7 +5,7 @@ use std::{
     env, fs,
     io::ErrorKind,
     net::{SocketAddr, TcpStream},
-    process::{Command, Output},
+    process::Command,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,6 +13,7 @@ use std::{
 use integration_tests::{
     data::{assert_pattern, assert_same, blank, bytes, eventually, fill, has_landed, tensor},
     device,
+    subprocess::{alone, alone_under},
 };
 use rustix::{
     mm::{self, MapFlags, MprotectFlags, ProtFlags},
@@ -44,34 +45,6 @@ fn move_one(a: &Worker, b: &Worker, source: &Tensor, seed: u64) {
     let delivery = a.send(b.name(), "k", source).unwrap();
     assert_pattern(b.recv(a.name(), "k").wait().unwrap(), source.nbytes(), seed);
     delivery.wait().unwrap();
-}
-
-/// Runs `body` in a copy of this program that runs only the calling test, with these variables.
-/// Returns the output of that copy, or `None` in it.
-fn alone(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Output> {
-    alone_under(&[], variables, body)
-}
-
-/// As [`alone`], with the copy started by the command `wrapper`.
-fn alone_under(
-    wrapper: &[&str],
-    variables: &[(&str, &str)],
-    body: impl FnOnce(),
-) -> Option<Output> {
-    const ALONE: &str = "TENSORLANE_TEST_ALONE";
-    if env::var_os(ALONE).is_some() {
-        body();
-        eprintln!("ran alone");
-        return None;
-    }
-    let mut command = Command::new("env");
-    command.args(wrapper).arg(env::current_exe().unwrap());
-    command.args(["--exact", "--include-ignored", "--nocapture"]);
-    command.arg(std::thread::current().name().unwrap());
-    let output = command.env(ALONE, "1").envs(variables.iter().copied()).output().unwrap();
-    let ran = String::from_utf8_lossy(&output.stderr).contains("ran alone");
-    assert!(output.status.success() && ran, "{output:?}");
-    Some(output)
 }
 
 #[test]
@@ -208,7 +181,7 @@ fn under_yama(body: impl FnOnce(&dyn Fn() -> bool)) {
     let folder = tempfile::tempdir().unwrap();
     let [library, mark] = ["yama.so", "mark"].map(|it| format!("{}/{it}", folder.path().display()));
     if env::var_os(MARK).is_none() {
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ucx_yama.c");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ucx/yama.c");
         let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o", &library]).status();
         assert!(built.unwrap().success());
     }
@@ -397,7 +370,7 @@ fn ucx_that_is_not_named_still_serves_a_fabric() {
     });
 }
 
-/// The guest's cable loses every packet while this lives.
+/// The guest's veth pair loses every packet while this lives.
 struct Outage;
 
 impl Outage {

@@ -2,17 +2,13 @@
 //! `unshare`, `nsenter`, `ip` and root, so plain `cargo test` lists them as ignored, and
 //! `scripts/test` runs them.
 
-#![cfg(all(feature = "cli", feature = "shm", feature = "tls", feature = "quic"))]
-
-mod command;
-
 use std::{
     fs,
     io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
 };
 
-use self::command::{Listener, Scratch, assert_fails, json_lines, model, run, tensorlane};
+use crate::command::{Listener, Scratch, assert_fails, json_lines, model, run, tensorlane};
 
 const UCX: Option<&str> = if cfg!(feature = "ucx") { Some("ucx") } else { None };
 
@@ -36,21 +32,21 @@ impl Host {
         host
     }
 
-    /// Two hosts on one cable, with these addresses.
+    /// Two hosts joined by a veth pair, with these addresses.
     fn pair(addresses: [&str; 2]) -> [Self; 2] {
         let hosts = [Self::new(), Self::new()];
         hosts[0].shell(&format!(
-            "ip link add cable type veth peer name cable netns {}",
+            "ip link add name veth type veth peer name veth netns {}",
             hosts[1].0.id()
         ));
         for (host, address) in hosts.iter().zip(addresses) {
             let at_once = if address.contains(':') { "nodad" } else { "" };
             host.shell(&format!(
-                "ip address add {address} dev cable {at_once} && ip link set cable up"
+                "ip address add {address} dev veth {at_once} && ip link set dev veth up"
             ));
         }
-        // The kernel takes up to a second to say so, and until then UCX passes the cable over.
-        let running = "until ip link show cable | grep -q 'state UP'; do sleep 0.02; done";
+        // The kernel takes up to a second to say so, and until then UCX passes the interface over.
+        let running = "until ip link show dev veth | grep -q 'state UP'; do sleep 0.02; done";
         hosts.iter().for_each(|host| drop(host.shell(&format!("timeout 30 sh -c \"{running}\""))));
         hosts
     }
@@ -167,11 +163,11 @@ fn link_local_addresses_work_with_a_zone_and_are_refused_without_brackets() {
     let (scratch, [a, b]) =
         (Scratch::new(&model(1 << 20)), Host::pair(["fe80::1/64", "fe80::2/64"]));
     for transport in ["tcp", "quic"] {
-        let listen = ["--listen", "[fe80::2%cable]:0"];
+        let listen = ["--listen", "[fe80::2%veth]:0"];
         let mut receiver = Listener::start(&mut b.inside(&[], scratch.recv().args(listen)));
         let (zoned, port) = receiver.address.split_once("]:").unwrap();
         assert!(zoned.starts_with("[fe80::2%"), "{zoned}");
-        let [bare, ours] = [format!("fe80::2%cable:{port}"), format!("[fe80::2%cable]:{port}")];
+        let [bare, ours] = [format!("fe80::2%veth:{port}"), format!("[fe80::2%veth]:{port}")];
         receiver.address = bare;
         assert_fails(&run(&mut a.inside(&[], &scratch.send(&receiver))), 2, &["brackets"]);
         receiver.address = ours;

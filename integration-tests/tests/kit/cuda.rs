@@ -1,7 +1,5 @@
 //! The kit's device cases on the real CUDA code, over the stand-in driver.
 
-use std::process::ExitCode;
-
 use integration_tests::{
     Backend,
     DeviceRoute::{self, Direct, Staged},
@@ -16,21 +14,21 @@ fn backend(
     route: DeviceRoute,
 ) -> Backend {
     let gpu = move |second| {
-        values.iter().for_each(|(name, value)| cuda_stand_in::install().set(name, *value));
+        let driver = cuda_stand_in::install();
+        values.iter().for_each(|(name, value)| driver.set(name, *value));
         Gpu::new(if second { other } else { 0 })
     };
-    Backend::new(label, transport, |builder| builder).on_accelerator(gpu, route)
+    Backend::new(&format!("cuda::{label}"), transport, |builder| builder).on_accelerator(gpu, route)
 }
 
-fn main() -> ExitCode {
-    cuda_stand_in::install();
+pub fn backends() -> Vec<Backend> {
     let cannot_reach = Staged("it cannot reach GPU memory");
-    integration_tests::run(&[
+    vec![
         backend("tcp", ("tcp", 0), &[], cannot_reach),
         backend("quic_old_driver", ("quic", 1), &[("version", 11_070)], cannot_reach),
         backend("ipc", ("shm", 0), &[("host_backed", 1)], Direct),
         backend("ipc_two_gpus", ("shm", 1), &[], Direct),
         backend("ipc_not_exported", ("shm", 0), &[("pooled", 1)], Staged("has no IPC handle")),
         backend("ipc_not_opened", ("shm", 1), &[("peer_access", 0)], Staged("cannot be opened")),
-    ])
+    ]
 }

@@ -2,14 +2,13 @@
 //! fault must catch it. With no fault, the same cases must pass.
 
 use std::{
-    process::ExitCode,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use integration_tests::{Backend, Verdict, data::blank};
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Trial;
 use tensorlane::{
     Error, Region, Result, Tcp, async_trait,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
@@ -206,19 +205,18 @@ fn backend(fault: Fault) -> Backend {
     Backend::new(&format!("{fault:?}"), "broken", configure).hang_limit(Duration::from_secs(25))
 }
 
-fn main() -> ExitCode {
-    integration_tests::serve(&Vec::from_iter(
-        CATCHES.iter().map(|it| it.0).chain([Fault::None]).map(backend),
-    ));
+pub fn backends() -> Vec<Backend> {
+    CATCHES.iter().map(|it| it.0).chain([Fault::None]).map(backend).collect()
+}
+
+pub fn trials() -> Vec<Trial> {
     let trials = CATCHES.map(|(fault, case, says)| {
-        Trial::test(format!("{fault:?}_is_caught"), move || {
+        Trial::test(format!("broken::{fault:?}_is_caught"), move || {
             assert_eq!(backend(Fault::None).check(case), Verdict::Passed);
             let verdict = backend(fault).check(case);
             assert!(matches!(&verdict, Verdict::Failed(why) if why.contains(says)), "{verdict:?}");
             Ok(())
         })
     });
-    let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(1);
-    libtest_mimic::run(&arguments, trials.into()).exit_code()
+    trials.into()
 }

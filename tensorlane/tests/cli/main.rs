@@ -3,8 +3,9 @@
 #![cfg(all(feature = "cli", feature = "shm", feature = "tls", feature = "quic"))]
 
 mod command;
-#[path = "cli/output.rs"]
+mod hosts;
 mod output;
+mod scale;
 
 use std::{
     ffi::OsStr,

@@ -2,10 +2,6 @@
 
 use std::process::Command;
 
-use integration_tests::{Accelerator, cuda::Gpu};
-
-use crate::Driver;
-
 fn gpu_check(stand_in: &str, only: &str) -> (Option<i32>, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tensorlane-gpu-check"));
     command.env("LD_LIBRARY_PATH", cuda_stand_in::DIRECTORY).env("CUDA_STAND_IN", stand_in);
@@ -17,23 +13,23 @@ const ROUTES: &str = "shm::device_memory_is_staged_only_where";
 
 #[test]
 fn it_runs_the_tests_and_then_the_benchmark() {
-    let (status, said) = gpu_check("devices=1", ROUTES);
+    let (status, printed) = gpu_check("devices=1", ROUTES);
     // The stand-in's speeds mean nothing, so it may miss the goals.
-    assert_eq!(status, Some(if said.contains("BELOW the goal") { 4 } else { 0 }), "{said}");
+    assert_eq!(status, Some(if printed.contains("BELOW the goal") { 4 } else { 0 }), "{printed}");
     for line in
         ["1 passed, 0 failed", "there is only one", "GPU to pinned host", "by IPC", "over TCP"]
     {
-        assert!(said.contains(line), "{said}");
+        assert!(printed.contains(line), "{printed}");
     }
 }
 
 #[test]
 fn it_also_uses_other_allocators_and_the_default_streams() {
     let case = "::device_memory_is_staged_only_where";
-    let (_, said) = gpu_check("devices=1", case);
+    let (_, printed) = gpu_check("devices=1", case);
     for habit in ["async_memory", "mapped_memory", "legacy_stream", "per_thread_stream"] {
         for transport in ["shm", "tcp"] {
-            assert!(said.contains(&format!("ok      {transport}_{habit}{case}")), "{said}");
+            assert!(printed.contains(&format!("ok      {transport}_{habit}{case}")), "{printed}");
         }
     }
 }
@@ -44,21 +40,13 @@ fn it_fails_where_ipc_does_not_work_and_where_no_test_ran() {
         ("fail:cuIpcOpenMemHandle_v2=201", ROUTES, "0 passed, 1 failed"),
         ("", "no such test", "0 passed"),
     ] {
-        let (status, said) = gpu_check(stand_in, only);
-        assert!(status == Some(1) && said.contains(words), "{said}");
+        let (status, printed) = gpu_check(stand_in, only);
+        assert!(status == Some(1) && printed.contains(words), "{printed}");
     }
 }
 
 #[test]
 fn it_says_so_where_there_is_no_gpu() {
-    let (status, said) = gpu_check("devices=0", "");
-    assert!(status == Some(3) && said.starts_with("There is no GPU here"), "{said}");
-}
-
-#[test]
-fn it_frees_nothing_while_late_work_is_meant_to_be_pending() {
-    let driver = Driver::new();
-    let (gpu, frees) = (Gpu::new(0), ["cuMemFree_v2", "cuMemFreeHost"]);
-    assert_eq!(driver.calls(frees, || drop(gpu.download(&gpu.blank(8)))), [0, 0]);
-    assert_eq!(driver.calls(frees, || gpu.synchronize(1)), [1, 2]);
+    let (status, printed) = gpu_check("devices=0", "");
+    assert!(status == Some(3) && printed.starts_with("There is no GPU here"), "{printed}");
 }

@@ -1,0 +1,23 @@
+//! Whole workers in one process: the engine's behaviour, whatever transport is under it.
+//!
+//! These share a binary to keep the build short. A test that measures or changes its whole process
+//! runs through [`integration_tests::subprocess::alone`].
+
+mod aliasing;
+mod busy_cores;
+mod checksums;
+mod connections;
+mod copies;
+mod custom_transports;
+mod failover;
+mod limits;
+mod memory_cap;
+mod mock_peer;
+mod process_wide;
+#[cfg(feature = "rdma")]
+mod rdma_absent;
+mod rendezvous;
+mod routing;
+mod servers;
+mod staging;
+mod wire;
