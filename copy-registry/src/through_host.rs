@@ -50,13 +50,8 @@ impl ThroughHost {
         let Some((id, _)) = src.first_device() else { return Ok(()) };
         let (device, len) = (self.devices.get(id)?.clone(), CHUNK.min(src.len()));
         let mut attributes = Attributes::default();
-        (attributes.on_host, attributes.pinned) = (true, true);
-        let allocate = move || {
-            let pinned = device.allocate(len, attributes)?;
-            pinned.internal()?.store(true, Relaxed);
-            Ok(pinned)
-        };
-        let pinned = off_runtime(allocate).await?;
+        (attributes.on_host, attributes.pinned, attributes.staging) = (true, true, true);
+        let pinned = off_runtime(move || device.allocate(len, attributes)).await?;
         while let start = next.fetch_add(CHUNK, Relaxed)
             && start < src.len()
         {

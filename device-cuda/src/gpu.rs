@@ -18,7 +18,7 @@ use crate::{
     lane::{Equipment, Job, Lane},
     marks::Marks,
     memory::Memory,
-    pool::Kind,
+    pool::{Kind, Reuse},
     thread::{Thread, lost},
 };
 
@@ -69,13 +69,17 @@ impl Device for Gpu {
     }
 
     fn allocate(&self, len: usize, attributes: Attributes) -> Result<Buffer> {
-        let Attributes { on_host, pinned, nic_compatible, shareable, .. } = attributes;
+        let Attributes { on_host, pinned, nic_compatible, shareable, staging, .. } = attributes;
         let memory = &self.equipment.memory;
+        let reuse = if staging { Reuse::AtOnce } else { Reuse::AfterQueuedWork };
         match (on_host, pinned) {
-            (false, _) => {
-                memory.allocate(Kind::Device, len, if nic_compatible { CARD_PAGE } else { 0 })
-            }
-            (true, true) => memory.allocate(Kind::Pinned, len, 0),
+            (false, _) => memory.allocate(
+                Kind::Device,
+                len,
+                if nic_compatible { CARD_PAGE } else { 0 },
+                reuse,
+            ),
+            (true, true) => memory.allocate(Kind::Pinned, len, 0, reuse),
             (true, false) if shareable && len > Buffer::SMALL => Buffer::shareable(len),
             (true, false) => Buffer::zeroed(len),
         }

@@ -8,7 +8,7 @@ use std::{
     cell::{Cell, OnceCell},
     collections::VecDeque,
     rc::Rc,
-    sync::{Arc, atomic::Ordering::Relaxed, mpsc::Receiver},
+    sync::{Arc, mpsc::Receiver},
     time::Instant,
 };
 
@@ -21,7 +21,7 @@ use crate::{
     context::{Context, Event, OwnStream},
     memory::Memory,
     pointer,
-    pool::Kind,
+    pool::{Kind, Reuse},
     thread::{Thread, lost},
 };
 
@@ -243,8 +243,7 @@ impl Window {
         let whole = match &mut self.bounce {
             Some(whole) => whole,
             None => {
-                let pinned = memory.allocate(Kind::Pinned, BOUNCE, 0)?;
-                pinned.internal()?.store(true, Relaxed);
+                let pinned = memory.allocate(Kind::Pinned, BOUNCE, 0, Reuse::AtOnce)?;
                 self.bounce.insert(Tensor::from_buffer(pinned, DType::U8, &[BOUNCE])?)
             }
         };

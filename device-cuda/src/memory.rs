@@ -2,8 +2,7 @@
 
 use std::{
     sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        Arc,
         mpsc::{Receiver, RecvTimeoutError, Sender},
     },
     time::{Duration, Instant},
@@ -14,7 +13,7 @@ use transport_core::{Buffer, DeviceId, Error, Result};
 use crate::{
     context::Context,
     ipc::{self, Mapping, Mappings},
-    pool::{Block, Kind, Pool},
+    pool::{Block, Kind, Pool, Reuse},
     thread::Thread,
 };
 
@@ -36,16 +35,14 @@ pub(crate) struct Memory {
 struct Pooled {
     block: Block,
     kind: Kind,
-    /// The buffer's [flag](Buffer::internal).
-    internal: OnceLock<Arc<AtomicBool>>,
+    reuse: Reuse,
     pools: Arc<[Pool; 2]>,
     keeper: Sender<bool>,
 }
 
 impl Drop for Pooled {
     fn drop(&mut self) {
-        let internal = self.internal.get().is_some_and(|flag| flag.load(Relaxed));
-        let _ = self.keeper.send(self.pools[self.kind as usize].retire(self.block, internal));
+        let _ = self.keeper.send(self.pools[self.kind as usize].retire(self.block, self.reuse));
     }
 }
 
@@ -71,7 +68,13 @@ impl Memory {
     }
 
     /// `len` bytes, in a block of at least `room`.
-    pub(crate) fn allocate(&self, kind: Kind, len: usize, room: usize) -> Result<Buffer> {
+    pub(crate) fn allocate(
+        &self,
+        kind: Kind,
+        len: usize,
+        room: usize,
+        reuse: Reuse,
+    ) -> Result<Buffer> {
         let (keeper, pinned) = (self.pool_keeper()?, kind == Kind::Pinned);
         let block = self.pools[kind as usize].take(len.max(room)).map_err(|failure| {
             let what = if pinned { "pinned bytes for" } else { "bytes on" };
@@ -79,15 +82,9 @@ impl Memory {
                 .context(format_args!("cannot allocate {len} {what} {}", self.device))
         })?;
         let device = if pinned { DeviceId::CPU } else { self.device.clone() };
-        let owner =
-            Pooled { block, kind, internal: OnceLock::new(), pools: self.pools.clone(), keeper };
+        let owner = Pooled { block, kind, reuse, pools: self.pools.clone(), keeper };
         // SAFETY: the block is initialised, and is the owner's alone until that drops.
-        let buffer =
-            unsafe { Buffer::from_raw_addressed(pointer(block.address), len, device, true, owner) };
-        if let Some(owner) = buffer.owner::<Pooled>() {
-            let _ = owner.internal.set(buffer.internal()?);
-        }
-        Ok(buffer)
+        Ok(unsafe { Buffer::from_raw_addressed(pointer(block.address), len, device, true, owner) })
     }
 
     /// An IPC handle for device memory, whoever allocated it.

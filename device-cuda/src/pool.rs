@@ -31,6 +31,15 @@ pub(crate) enum Kind {
     Pinned,
 }
 
+/// When a block may be handed out again after its buffer has dropped.
+#[derive(Clone, Copy)]
+pub(crate) enum Reuse {
+    /// Only our own copies used it, and they have ended.
+    AtOnce,
+    /// A framework may have queued work on it, on any stream.
+    AfterQueuedWork,
+}
+
 /// One allocation of the driver's.
 #[derive(Clone, Copy)]
 pub(crate) struct Block {
@@ -122,15 +131,14 @@ impl Pool {
     }
 
     /// Takes a block back without blocking, and says whether it is time to [`tidy`](Self::tidy).
-    /// An `internal` one was used only by our own copies, which have ended, so it is idle at once.
-    pub(crate) fn retire(&self, mut block: Block, internal: bool) -> bool {
+    pub(crate) fn retire(&self, mut block: Block, reuse: Reuse) -> bool {
         let mut lists = self.lists.lock();
         if lists.taken.remove(&block.address) == Some(true) {
             block.mapped_until = Some(Instant::now() + IDLE_FOR);
         }
-        match internal {
-            true => lists.idle.push((block, Instant::now())),
-            false => lists.retired.push(block),
+        match reuse {
+            Reuse::AtOnce => lists.idle.push((block, Instant::now())),
+            Reuse::AfterQueuedWork => lists.retired.push(block),
         }
         lists.retired_bytes += block.len;
         lists.retired_bytes >= MAX_RETIRED

@@ -102,6 +102,9 @@ pub struct Attributes {
     pub nic_compatible: bool,
     /// Fit to be mapped by another process on this host.
     pub shareable: bool,
+    /// Only copy functions and transports will touch it, and never a framework's stream. Its device
+    /// may then reuse it as soon as it is dropped, without waiting for queued work.
+    pub staging: bool,
 }
 
 /// A queue of work on a device, by the handle that its driver knows it under.

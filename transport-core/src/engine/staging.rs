@@ -62,15 +62,6 @@ impl Drop for Lease {
     }
 }
 
-impl Buffer {
-    /// To be set if only copy functions and transports ever touch this memory, and no framework's
-    /// stream. Its device may keep the flag, and then need not wait for queued work after the drop.
-    #[doc(hidden)]
-    pub fn internal(&self) -> Result<Arc<AtomicBool>> {
-        self.attachment(0, || Ok(AtomicBool::new(false)))
-    }
-}
-
 impl Quota {
     fn new(each: usize) -> Self {
         let role = || Arc::new(Semaphore::new(each.min(Semaphore::MAX_PERMITS)));
@@ -138,12 +129,12 @@ impl Engine {
                     pinned: true,
                     nic_compatible: true,
                     shareable: false,
+                    staging: true,
                 };
                 // The permits go along, since a cancel does not stop the allocation.
                 let allocate = move |engine: &Self| {
                     let buffer = engine.allocate(Some(&device), len, attributes)?;
                     buffer.mark_registered();
-                    buffer.internal()?.store(true, Relaxed);
                     Ok(lease(buffer))
                 };
                 self.off_runtime(allocate).await?

@@ -59,8 +59,8 @@ struct SharedFile {
 }
 
 impl Buffer {
-    /// Up to this size, a request for shareable memory gets ordinary memory, and transports copy it.
-    #[doc(hidden)]
+    /// Up to this size, a request for [shareable](crate::Attributes::shareable) memory gets ordinary
+    /// memory, which saves a file descriptor, and transports copy it. The value may change.
     pub const SMALL: usize = 64 << 10;
 
     /// Wraps memory that something else allocated. `owner` is dropped when the last tensor and
@@ -269,11 +269,13 @@ impl Buffer {
         self.0.nic_compatible.load(Ordering::Relaxed)
     }
 
+    /// For the engine, the plugin ABI and the Python module, which allocate on a worker's behalf.
     #[doc(hidden)]
     pub fn set_nic_compatible(&self, compatible: bool) {
         self.0.nic_compatible.store(compatible, Ordering::Relaxed);
     }
 
+    /// For the same callers as [`set_nic_compatible`](Self::set_nic_compatible).
     #[doc(hidden)]
     pub fn mark_registered(&self) {
         self.0.registered.store(true, Ordering::Relaxed);

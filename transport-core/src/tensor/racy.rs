@@ -9,8 +9,8 @@ type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c
 /// called here, so it can assume no more than that each byte is moved atomically.
 ///
 /// # Safety
-/// `from` must be valid for reads of `len` bytes and `to` for writes, and no reference may alias what changes.
-#[doc(hidden)]
+/// `from` must be valid for reads of `len` bytes and `to` for writes, and no reference may alias
+/// the bytes that change.
 #[inline]
 pub unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize) {
     static MEMMOVE: Memmove = libc::memmove;

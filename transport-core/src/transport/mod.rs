@@ -25,17 +25,14 @@ use async_trait::async_trait;
 
 pub use self::{
     blocking::blocking,
+    environment::{is_privileged, trusted_variable},
     inbound::{Chunk, Inbound, Landing},
     memory::{Direction, Exposure, MemoryManager, Pushed},
     pairing::{Handshake, Pairing, Terms},
     runs::views_of_runs,
+    scheduler::offer_core,
     spread::spread,
     stream::StreamLink,
-};
-#[doc(hidden)]
-pub use self::{
-    environment::{is_privileged, trusted_variable},
-    scheduler::offer_core,
 };
 pub(crate) use self::{memory::cannot_map, scheduler::request_slice};
 use crate::{Code, Device, DeviceType, Error, Result};

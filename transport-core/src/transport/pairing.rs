@@ -30,6 +30,7 @@ pub trait Handshake: Send + Sync {
     async fn sockets(&mut self, count: usize) -> Result<Vec<TcpStream>>;
 }
 
+/// What a [`Pairing`] reports. Its methods describe the fields.
 #[doc(hidden)]
 pub struct Terms {
     pub is_dialer: bool,
@@ -104,11 +105,12 @@ impl<'a> Pairing<'a> {
         self.handshake.exchange(ours).await
     }
 
-    /// Like [`exchange`](Self::exchange), for a message in postcard's format.
+    /// Like [`exchange`](Self::exchange), for a `serde` value. It travels in the
+    /// [postcard](https://docs.rs/postcard) format, which names no fields, so both sides must use the
+    /// same type.
     ///
     /// # Errors
-    /// Also if the peer's message is of another type.
-    #[doc(hidden)]
+    /// As `exchange`, or if the peer's message does not decode as a `T`.
     pub async fn exchange_message<T: Serialize + DeserializeOwned + Sync>(
         &mut self,
         ours: &T,

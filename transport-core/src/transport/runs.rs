@@ -7,7 +7,6 @@ use crate::{Buffer, DType, Result, Tensor};
 ///
 /// # Errors
 /// `InvalidArgument` if a run leaves the buffer.
-#[doc(hidden)]
 pub fn views_of_runs(
     buffer: &Buffer,
     len: usize,

@@ -22,11 +22,12 @@ pub(crate) fn request_slice(slice: Duration) {
     }
 }
 
-/// Has the scheduler check whether this thread's slice is used up. Call it between steps of bulk work.
+/// Has the kernel check now whether this thread's time slice is used up, so that a waiting thread
+/// gets the core. Call it between steps of bulk work.
 ///
-/// It would otherwise check only at its next tick, up to 10 ms away. Unlike a yield, this gives up
-/// nothing of the thread's share.
+/// The kernel would otherwise check only at its next tick, up to 10 ms away. Unlike a yield, this
+/// gives up none of the thread's share. Before Linux 6.12 it has no effect.
 pub fn offer_core() {
-    // Reading this clock brings the thread's account up to date.
+    // Reading this clock brings the thread's CPU accounting up to date.
     let _ = clock_gettime(ClockId::ThreadCPUTime);
 }

@@ -1,4 +1,4 @@
-//! The time that a transport as costly as UCX has for connecting.
+//! The time that a transport which is costly to probe has for connecting.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,13 +16,13 @@ impl CopyRegistry for NoCopies {
     }
 }
 
-/// Takes UCX's place, and never finishes opening its devices.
+/// Never finishes opening its devices.
 struct Stuck;
 
 #[async_trait]
 impl Transport for Stuck {
     fn name(&self) -> &str {
-        "ucx"
+        "stuck"
     }
 
     fn probe(&self) -> Result<String> {
