@@ -1,4 +1,4 @@
-//! The built-in transports, and what stands in for those that were not compiled in.
+//! The built-in transports, and placeholders for those that were not compiled in.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ pub(crate) fn built_in_transports() -> Vec<Arc<dyn Transport>> {
     ]
 }
 
-/// Those that do more once the user has named them.
+/// The configurations that replace the defaults when the user asks for a transport by name.
 pub(crate) fn built_in_when_named() -> Vec<Arc<dyn Transport>> {
     vec![
         #[cfg(feature = "ucx")]

@@ -145,9 +145,9 @@ impl Builder {
         self.config.as_ref().map(|config| &config.transports[..]).map_err(Clone::clone)
     }
 
-    /// Settles now which transports count as named, whatever lists are given later.
+    /// Treats exactly `names` as asked for by name, whatever lists are given later.
     #[cfg(feature = "cli")]
-    pub(crate) fn naming_only(mut self, names: &[String]) -> Self {
+    pub(crate) fn fix_named_transports(mut self, names: &[String]) -> Self {
         let Ok(config) = &mut self.config else { return self };
         let all = std::mem::take(&mut config.when_named).into_iter();
         all.filter(|it| names.iter().any(|name| name == it.name())).fold(self, Self::transport)

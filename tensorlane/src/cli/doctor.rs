@@ -10,7 +10,7 @@ use tensorlane::{DeviceId, Error, Result, block_on};
 use super::{
     Failure,
     options::{self, Options},
-    report::say,
+    report::print_line,
 };
 
 #[derive(Args)]
@@ -41,15 +41,15 @@ impl Doctor {
                         false => Ok(found),
                     }
                 });
-                finding(options, "transport", transport.name(), &found)?;
+                print_probe(options, "transport", transport.name(), &found)?;
             }
         }
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        finding(options, "device", "CPU:0", &Ok(format!("host memory, {cpus} CPUs")))?;
+        print_probe(options, "device", "CPU:0", &Ok(format!("host memory, {cpus} CPUs")))?;
         let gpus = gpus();
-        gpus.iter().try_for_each(|(name, found)| finding(options, "device", name, found))?;
-        finding(options, "limit", "locked memory", &Ok(locked_memory()))?;
-        finding(options, "limit", "open files", &Ok(open_files()))?;
+        gpus.iter().try_for_each(|(name, found)| print_probe(options, "device", name, found))?;
+        print_probe(options, "limit", "locked memory", &Ok(locked_memory()))?;
+        print_probe(options, "limit", "open files", &Ok(open_files()))?;
 
         let (worker, Some(address)) = (worker?, self.to) else { return Ok(()) };
         let peer = options::connect(&worker, &address)?;
@@ -57,31 +57,30 @@ impl Doctor {
         if options.json {
             let rejected =
                 route.rejected.iter().map(|(name, why)| (name.clone(), json!(reason(why))));
-            say(json!({
+            print_line(json!({
                 "kind": "route", "transport": route.transport, "peer": peer.to_string(), "address": address,
                 "detail": route.detail, "staged": route.staged, "rejected": serde_json::Map::from_iter(rejected),
             }))?;
         } else {
-            say(format_args!(
+            print_line(format_args!(
                 "\nroute to {peer} at {address}: {} ({})",
                 route.transport, route.detail
             ))?;
-            route
-                .rejected
-                .iter()
-                .try_for_each(|(name, why)| say(format_args!("  not {name}: {}", reason(why))))?;
+            route.rejected.iter().try_for_each(|(name, why)| {
+                print_line(format_args!("  not {name}: {}", reason(why)))
+            })?;
         }
         if let Some(gpu) = gpus.first().and_then(|(name, _)| name.parse::<DeviceId>().ok()) {
             let route = block_on(worker.route(&peer, &gpu, &gpu))?;
             let (transport, why) = (route.transport, route.staging_reason.as_ref().map(reason));
             match (options.json, why) {
-                (true, why) => say(json!({
+                (true, why) => print_line(json!({
                     "kind": "device route", "transport": transport, "device": gpu.to_string(),
                     "staged": route.staged, "staging_reason": why,
                 })),
-                (false, None) => say(format_args!("{gpu} to {gpu}: {transport}, direct")),
+                (false, None) => print_line(format_args!("{gpu} to {gpu}: {transport}, direct")),
                 (false, Some(why)) => {
-                    say(format_args!("{gpu} to {gpu}: {transport}, staged: {why}"))
+                    print_line(format_args!("{gpu} to {gpu}: {transport}, staged: {why}"))
                 }
             }?;
         }
@@ -107,18 +106,18 @@ fn reason(why: &Error) -> String {
         .map_or(why.message().to_owned(), |remedy| format!("{}; fix: {remedy}", why.message()))
 }
 
-fn finding(options: &Options, kind: &str, name: &str, found: &Result<String>) -> Result<()> {
+fn print_probe(options: &Options, kind: &str, name: &str, found: &Result<String>) -> Result<()> {
     if options.json {
         let (detail, fix) =
             found.as_ref().map_or_else(|why| (why.message(), why.remedy()), |found| (found, None));
         let transport = Some(name).filter(|_| kind == "transport");
-        return say(json!({
+        return print_line(json!({
             "kind": kind, "name": name, "transport": transport, "usable": found.is_ok(), "detail": detail, "fix": fix,
         }));
     }
     let (verdict, detail) =
         found.as_ref().map_or_else(|why| ("unusable", reason(why)), |found| ("ok", found.clone()));
-    say(format_args!("{kind:<10} {name:<14} {verdict:<9} {detail}"))
+    print_line(format_args!("{kind:<10} {name:<14} {verdict:<9} {detail}"))
 }
 
 fn locked_memory() -> String {

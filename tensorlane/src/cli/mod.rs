@@ -66,12 +66,11 @@ pub fn main(launcher: Vec<OsString>, arguments: impl IntoIterator<Item = OsStrin
         use tracing_subscriber::prelude::*;
         logs.finish().with(filter).init();
     }
-    let ready = options.set_launcher(launcher).map_err(Failure::Failed);
-    let ready = ready.and_then(|()| options.load_secret().map_err(Failure::Usage));
+    let ready = options.load_secret().map_err(Failure::Usage);
     let outcome = ready.and_then(|()| match command {
         Command::Send(send) => send.run(&options),
         Command::Recv(recv) => recv.run(&options),
-        Command::Bench(bench) => bench.run(&options),
+        Command::Bench(bench) => bench.run(&options, &launcher),
         Command::Doctor(doctor) => doctor.run(&options),
     });
     let (status, error) = match outcome {

@@ -116,7 +116,7 @@ impl Model {
     /// Checks, after the last read, that what was read is one whole file.
     pub(super) fn finish(&mut self) -> Result<()> {
         let now = self.modified.and(self.file.metadata().and_then(|it| it.modified()).ok());
-        let trouble = match self.file.read(&mut [0]) {
+        let error = match self.file.read(&mut [0]) {
             _ if now != self.modified => {
                 Error::new(Code::DataLoss, "it changed while it was being read")
             }
@@ -124,6 +124,6 @@ impl Model {
             Ok(_) => Error::invalid("bytes follow its last tensor"),
             Err(cause) => Error::io("cannot read it", cause),
         };
-        Err(trouble.context(self.path.display()))
+        Err(error.context(self.path.display()))
     }
 }

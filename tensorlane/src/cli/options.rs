@@ -1,6 +1,6 @@
 //! The options that every command takes, and the worker that they describe.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use clap::{ArgAction, Args};
 use tensorlane::{Builder, Code, Error, Result, Worker, WorkerName, block_on};
@@ -22,7 +22,7 @@ pub(super) struct Options {
     pub(super) json: bool,
     /// Read the shared secret from this file [default: $TENSORLANE_SECRET]
     #[arg(long, value_name = "FILE", global = true)]
-    pub(super) secret_file: Option<PathBuf>,
+    secret_file: Option<PathBuf>,
     /// Let no name or tensor byte cross a network in the clear
     #[arg(long, global = true)]
     pub(super) encrypt: bool,
@@ -31,7 +31,7 @@ pub(super) struct Options {
     pub(super) checksum: bool,
     /// Listen beyond loopback with no secret, so that anyone may connect
     #[arg(long, global = true)]
-    insecure: bool,
+    pub(super) insecure: bool,
     /// How long to wait for a peer that is not up yet [default: 30; doctor: 3]
     #[arg(long, value_name = "SECONDS", global = true, value_parser = seconds)]
     pub(super) connect_limit: Option<Duration>,
@@ -40,8 +40,6 @@ pub(super) struct Options {
     pub(super) verbose: u8,
     #[arg(skip)]
     pub(super) secret: Option<Vec<u8>>,
-    #[arg(skip)]
-    pub(super) launcher: Vec<OsString>,
 }
 
 pub(super) fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -61,28 +59,12 @@ impl Options {
         Ok(())
     }
 
-    /// Keeps how to run the command again, or this executable if `launcher` is empty. Each process
-    /// decides for itself whether UCX was asked for, so that choice goes along.
-    pub(super) fn set_launcher(&mut self, mut launcher: Vec<OsString>) -> Result<()> {
-        if self.transports.iter().any(|name| name == "ucx") {
-            if launcher.is_empty() {
-                let program = std::env::current_exe();
-                launcher
-                    .push(program.map_err(|cause| Error::io("find this program", cause))?.into());
-            }
-            launcher
-                .extend(self.transports.iter().map(|name| format!("--transport={name}").into()));
-        }
-        self.launcher = launcher;
-        Ok(())
-    }
-
-    /// A worker with these options, but for the choice of transports.
+    /// A worker with these options, except for the choice of transports.
     pub(super) fn builder(&self, name: &str) -> Builder {
         let builder = tensorlane::worker(name).encrypt(self.encrypt).insecure(self.insecure);
         // `bench` names each transport in turn, which is not the user asking for it.
         let builder = builder
-            .naming_only(&self.transports)
+            .fix_named_transports(&self.transports)
             .checksum(self.checksum)
             .settings(|it| it.connect_limit = self.connect_limit.unwrap_or(it.connect_limit));
         // SAFETY: the user has asked for these libraries to be run.
@@ -94,10 +76,10 @@ impl Options {
         let builder =
             if self.transports.is_empty() { builder } else { builder.transports(&self.transports) };
         builder.start().map_err(|error| match error.remedy() {
-            Some(remedy) if remedy.contains("`insecure`") => blame(error.with_remedy(
+            Some(remedy) if remedy.contains("`insecure`") => classify(error.with_remedy(
                 "set TENSORLANE_SECRET or --secret-file on both sides, or pass --insecure",
             )),
-            _ => blame(error),
+            _ => classify(error),
         })
     }
 }
@@ -109,11 +91,11 @@ pub(super) fn unique(role: &str) -> Result<String> {
 
 /// Connects to the worker at `address`, and returns its name.
 pub(super) fn connect(worker: &Worker, address: &str) -> Result<WorkerName, Failure> {
-    block_on(worker.connect(address)).map_err(blame)
+    block_on(worker.connect(address)).map_err(classify)
 }
 
 /// While setting up, a bad argument can only have come from the command line.
-fn blame(error: Error) -> Failure {
+fn classify(error: Error) -> Failure {
     if error.code() == Code::InvalidArgument {
         Failure::Usage(error)
     } else {

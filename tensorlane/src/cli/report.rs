@@ -5,7 +5,7 @@ use std::{fmt::Display, io::Write};
 use tensorlane::{Error, Result};
 
 /// Prints a line, and flushes it for whoever is waiting at the other end of a pipe.
-pub(super) fn say(line: impl Display) -> Result<()> {
+pub(super) fn print_line(line: impl Display) -> Result<()> {
     let mut stdout = std::io::stdout().lock();
     match writeln!(stdout, "{line}").and_then(|()| stdout.flush()) {
         // A reader that only wanted the first line does not undo the work.

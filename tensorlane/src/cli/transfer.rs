@@ -21,7 +21,7 @@ use super::{
     model::{Header, Model},
     options::{self, Options},
     output::Output,
-    report::say,
+    report::print_line,
 };
 
 const STEP: u64 = 1;
@@ -77,32 +77,32 @@ impl Send {
                 format!("{} is {peer}, not a `tensorlane recv`", self.to),
             )),
         };
-        Ok(conclude(&worker, sent)?.print("sent", &self.file, options)?)
+        Ok(finish(&worker, sent)?.print("sent", &self.file, options)?)
     }
 }
 
 fn send(worker: &Worker, peer: &WorkerName, model: &mut Model) -> Result<Progress> {
-    // Posted first, so that it is the one to hear why the receiver gave up.
+    // Posted first, so that it gets the receiver's error if the step is aborted.
     let saved = worker.recv(peer, "saved").start()?;
     let progress = Progress::start(worker, peer, &model.header)?;
     let header = model.header.bytes.clone();
     worker.send(peer, "header", Tensor::from_vec(&[header.len()], header)?)?.wait()?;
     let mut in_flight = VecDeque::<(Delivery, Tensor)>::new();
-    let settle = |(delivery, piece): (Delivery, Tensor)| {
+    let wait_for = |(delivery, piece): (Delivery, Tensor)| {
         delivery.wait().inspect(|()| progress.bar.inc(piece.nbytes() as u64)).map(|()| piece)
     };
     let mut send_pieces = || {
         for (name, len) in pieces(&model.header) {
             let oldest =
                 if in_flight.len() == PIECES_IN_FLIGHT { in_flight.pop_front() } else { None };
-            let piece = buffer(oldest.map(settle).transpose()?, len, || {
+            let piece = buffer(oldest.map(wait_for).transpose()?, len, || {
                 worker.empty(DType::U8, &[len], &DeviceId::CPU)
             })?;
             model.read(&mut piece.write()?)?;
             in_flight.push_back((worker.send(peer, &name, &piece)?, piece));
         }
         model.finish()?;
-        in_flight.drain(..).try_for_each(|oldest| settle(oldest).map(drop))?;
+        in_flight.drain(..).try_for_each(|oldest| wait_for(oldest).map(drop))?;
         worker.send(peer, "end", Value::Dead).map(drop)
     };
     match send_pieces() {
@@ -115,8 +115,8 @@ impl Recv {
     pub(super) fn run(self, options: &Options) -> Result<(), Failure> {
         let worker = options.start(options.builder(RECEIVER).listen(&self.listen))?.in_step(STEP);
         let output = Output::create(&self.output)?;
-        say(format_args!("listening on {}", worker.address()))?;
-        Ok(conclude(&worker, receive(&worker, output))?.print("received", &self.output, options)?)
+        print_line(format_args!("listening on {}", worker.address()))?;
+        Ok(finish(&worker, receive(&worker, output))?.print("received", &self.output, options)?)
     }
 }
 
@@ -139,13 +139,13 @@ fn receive(worker: &Worker, mut output: Output) -> Result<Progress> {
     }
     worker.recv(&peer, "end").wait()?;
     output.commit()?;
-    // The file is saved, whether or not the sender is still there to hear it.
+    // The file is saved, whether or not the sender is still there to be told.
     let _ = worker.send(&peer, "saved", Value::Dead);
     Ok(progress)
 }
 
 /// Tells the peer of a failure, and closes.
-fn conclude(worker: &Worker, outcome: Result<Progress>) -> Result<Progress> {
+fn finish(worker: &Worker, outcome: Result<Progress>) -> Result<Progress> {
     let outcome = outcome.map(|progress| Progress { took: progress.started.elapsed(), ..progress });
     if let Err(error) = &outcome {
         worker.abort(STEP, error.clone().context(format_args!("{} failed", worker.name())))?;
@@ -181,12 +181,12 @@ impl Progress {
         bar.finish_and_clear();
         let (file, seconds) = (file.display().to_string(), took.as_secs_f64());
         if options.json {
-            return say(serde_json::json!({
+            return print_line(serde_json::json!({
                 "file": file, "tensors": tensors, "bytes": bytes, "seconds": seconds, "transport": transport,
             }));
         }
         let (size, rate) = (indicatif::DecimalBytes(bytes), bytes as f64 / seconds / 1e9);
-        say(format_args!(
+        print_line(format_args!(
             "{verb} {file}: {tensors} tensors, {size} in {seconds:.2} s ({rate:.2} GB/s) over {transport}"
         ))
     }

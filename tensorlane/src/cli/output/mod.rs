@@ -41,7 +41,7 @@ impl Output {
         let replaced = Replaced::at(&path)?;
         // For a new name, the umask or the folder's default ACL decides, as for any file.
         let mode = if replaced.is_some() { 0o600 } else { 0o666 };
-        let (file, temporary) = match open_nameless(&folder, mode) {
+        let (file, temporary) = match open_unnamed(&folder, mode) {
             Some(file) => (file, None),
             None => {
                 let mut named = tempfile::Builder::new();
@@ -52,7 +52,7 @@ impl Output {
                 (file, Some(temporary))
             }
         };
-        replaced.map_or(Ok(()), |replaced| replaced.pass_on(&file, &path))?;
+        replaced.map_or(Ok(()), |replaced| replaced.copy_access_to(&file, &path))?;
         Ok(Self { file, temporary, path, folder })
     }
 
@@ -79,7 +79,7 @@ impl Output {
             Ok(rustix::fs::linkat(CWD, proc_path(&file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
         };
         // The wait for a sender may have been long.
-        Replaced::at(&path)?.map_or(Ok(()), |replaced| replaced.pass_on(&file, &path))?;
+        Replaced::at(&path)?.map_or(Ok(()), |replaced| replaced.copy_access_to(&file, &path))?;
         let commit = || {
             file.sync_all()?;
             let temporary = match temporary {
@@ -97,7 +97,7 @@ impl Output {
     }
 }
 
-fn open_nameless(folder: &Path, mode: u32) -> Option<File> {
+fn open_unnamed(folder: &Path, mode: u32) -> Option<File> {
     let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(mode)).ok()?);
     proc_path(&file).exists().then_some(file)

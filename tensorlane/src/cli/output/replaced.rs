@@ -1,4 +1,4 @@
-//! What stands at the output's name: whether it may be replaced, and who may use it.
+//! The existing file at the output's name: whether it may be replaced, and who may use it.
 
 use std::{
     fs::{self, File, Metadata, Permissions},
@@ -41,10 +41,10 @@ impl Replaced {
             return Ok(None);
         };
         let (file, is_linked) = (found(fs::metadata(path)).map_err(failed)?, entry.is_symlink());
-        if file.as_ref().is_some_and(|file| !file.is_file()) || names_a_descriptor(path) {
+        if file.as_ref().is_some_and(|file| !file.is_file()) || is_descriptor_link(path) {
             return Err(not_a_file(path));
         }
-        if may_be_planted(path, &entry).map_err(failed)? {
+        if is_untrusted_in_sticky_folder(path, &entry).map_err(failed)? {
             return Err(refusal(path, "another user made it, in a folder that all may write to"));
         }
         let Some(file) = file else { return Ok(None) };
@@ -61,7 +61,7 @@ impl Replaced {
     }
 
     /// Opens `file`, which is to go to `path`, to the same users, and to no others on the way.
-    pub(super) fn pass_on(&self, file: &File, path: &Path) -> Result<()> {
+    pub(super) fn copy_access_to(&self, file: &File, path: &Path) -> Result<()> {
         let lost = |what: &'static str| {
             move |cause| refusal(path, &format!("a new file cannot have its {what} ({cause})"))
         };
@@ -109,7 +109,7 @@ fn found(metadata: io::Result<Metadata>) -> io::Result<Option<Metadata>> {
 }
 
 /// Whether `path` leads through `/proc`, as `/dev/stdout` does, whatever file that is open on.
-fn names_a_descriptor(path: &Path) -> bool {
+fn is_descriptor_link(path: &Path) -> bool {
     let next = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     std::iter::successors(Some(path.to_owned()), next).take(MAX_LINKS).any(|name| {
         let system = name.parent().and_then(|folder| rustix::fs::statfs(folder).ok());
@@ -119,7 +119,7 @@ fn names_a_descriptor(path: &Path) -> bool {
 
 /// The kernel's rule for `fs.protected_regular`. Whoever got to a name in `/tmp` first would
 /// otherwise choose who may read the output.
-fn may_be_planted(path: &Path, entry: &Metadata) -> io::Result<bool> {
+fn is_untrusted_in_sticky_folder(path: &Path, entry: &Metadata) -> io::Result<bool> {
     const STICKY_AND_OPEN: u32 = 0o1002;
     let folder = fs::metadata(path.parent().unwrap_or(path))?;
     Ok(folder.mode() & STICKY_AND_OPEN == STICKY_AND_OPEN

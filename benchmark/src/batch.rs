@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use tensorlane::{Bundle, Code, DType, Error, Result, Tensor, Value};
+use transport_core::{Bundle, Code, DType, Error, Result, Tensor, Value};
 
-use super::partner::Partner;
+use crate::control::Control;
 
 /// Ordinary host memory, all faulted in: random on the sender, and zero on the receiver.
 #[derive(Clone)]
-pub(super) struct Batch {
-    pub(super) tensors: Vec<Tensor>,
+pub(crate) struct Batch {
+    pub(crate) tensors: Vec<Tensor>,
     /// The rows of the one tensor that move, if not all of it does. Each side has its own.
     pages: Option<Vec<usize>>,
 }
@@ -26,7 +26,7 @@ fn random(seed: u64) -> impl FnMut() -> u64 {
 }
 
 impl Batch {
-    pub(super) fn of(tensors: Vec<Tensor>, is_sender: bool) -> Result<Self> {
+    pub(crate) fn of(tensors: Vec<Tensor>, is_sender: bool) -> Result<Self> {
         let (batch, mut next) = (Self { tensors, pages: None }, random(1));
         batch.clear()?;
         for tensor in batch.tensors.iter().filter(|_| is_sender) {
@@ -37,7 +37,7 @@ impl Batch {
     }
 
     /// Tensors with these sizes in bytes.
-    pub(super) fn new(sizes: &[usize], is_sender: bool) -> Result<Self> {
+    pub(crate) fn new(sizes: &[usize], is_sender: bool) -> Result<Self> {
         Self::of(
             sizes.iter().map(|&len| Tensor::zeros(DType::U8, &[len])).collect::<Result<_>>()?,
             is_sender,
@@ -45,7 +45,7 @@ impl Batch {
     }
 
     /// `count` scattered pages of a pool with this shape.
-    pub(super) fn paged(pool: [usize; 2], count: usize, is_sender: bool) -> Result<Self> {
+    pub(crate) fn paged(pool: [usize; 2], count: usize, is_sender: bool) -> Result<Self> {
         let (mut pages, mut next) = (Vec::from_iter(0..pool[0]), random(is_sender.into()));
         pages.sort_by_cached_key(|_| next());
         pages.truncate(count);
@@ -56,7 +56,7 @@ impl Batch {
     }
 
     /// The first rows of a pool, as one contiguous tensor.
-    pub(super) fn first_rows(&self, count: usize) -> Result<Self> {
+    pub(crate) fn first_rows(&self, count: usize) -> Result<Self> {
         Ok(Self {
             tensors: vec![self.tensors[0].select(&[(0..count as i64).into()])?],
             pages: None,
@@ -64,7 +64,7 @@ impl Batch {
     }
 
     /// What moves. Building it is part of each timed step, as it would be for a user.
-    pub(super) fn value(&self) -> Result<Value> {
+    pub(crate) fn value(&self) -> Result<Value> {
         Ok(match &self.pages {
             Some(pages) => self.tensors[0].pages(0, pages.iter().copied())?.into(),
             None => Bundle::list(&self.tensors).into(),
@@ -72,7 +72,7 @@ impl Batch {
     }
 
     /// The byte ranges of `tensor` that move, in order.
-    pub(super) fn pieces(&self, tensor: &Tensor) -> Vec<Range<usize>> {
+    pub(crate) fn pieces(&self, tensor: &Tensor) -> Vec<Range<usize>> {
         let row = tensor.shape().last().copied().unwrap_or(0);
         match &self.pages {
             Some(pages) => pages.iter().map(|page| page * row..(page + 1) * row).collect(),
@@ -80,18 +80,18 @@ impl Batch {
         }
     }
 
-    pub(super) fn nbytes(&self) -> usize {
+    pub(crate) fn nbytes(&self) -> usize {
         self.tensors.iter().flat_map(|tensor| self.pieces(tensor)).map(|piece| piece.len()).sum()
     }
 
-    pub(super) fn clear(&self) -> Result<()> {
+    pub(crate) fn clear(&self) -> Result<()> {
         self.tensors
             .iter()
             .try_for_each(|tensor| tensor.write::<u8>().map(|mut bytes| bytes.fill(0)))
     }
 
     /// One for each piece that moves.
-    pub(super) fn checksums(&self) -> Result<Vec<u32>> {
+    pub(crate) fn checksums(&self) -> Result<Vec<u32>> {
         let mut sums = Vec::new();
         for tensor in &self.tensors {
             let bytes = tensor.read::<u8>()?;
@@ -101,18 +101,18 @@ impl Batch {
     }
 
     /// Checks that both sides hold the same, and that the receiver's other pages are untouched.
-    pub(super) fn verify(&self, partner: &Partner, contender: &str) -> Result<()> {
-        let mut strays = false;
-        if let Some(pages) = self.pages.as_ref().filter(|_| !partner.is_sender) {
+    pub(crate) fn verify(&self, control: &Control, adapter: &str) -> Result<()> {
+        let mut stray_writes = false;
+        if let Some(pages) = self.pages.as_ref().filter(|_| !control.is_sender) {
             let (pool, row) = (self.tensors[0].read::<u8>()?, self.tensors[0].shape()[1]);
             let written = pool.chunks(row).filter(|page| page.iter().any(|&byte| byte != 0));
-            strays = written.count() > pages.len();
+            stray_writes = written.count() > pages.len();
         }
-        let ours = (self.checksums()?, strays);
-        if partner.exchange(&ours)? != ours {
+        let ours = (self.checksums()?, stray_writes);
+        if control.exchange(&ours)? != ours {
             return Err(Error::new(
                 Code::DataLoss,
-                format!("{contender}: what was received differs from what was sent"),
+                format!("{adapter}: what was received differs from what was sent"),
             ));
         }
         Ok(())

@@ -4,23 +4,23 @@ use std::{fs, time::Duration};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
-use tensorlane::{Error, Result};
+use transport_core::{Error, Result};
 
-pub(super) const KIB: usize = 1 << 10;
-pub(super) const MIB: usize = 1 << 20;
+pub(crate) const KIB: usize = 1 << 10;
+pub(crate) const MIB: usize = 1 << 20;
 
 /// Sizes are in bytes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Usage {
-    pub(super) threads: f64,
+pub(crate) struct Usage {
+    pub(crate) threads: f64,
     /// Resident memory that is no file's. Shared memory counts in full, on both sides.
-    pub(super) resident: f64,
-    /// The most that was resident since [`restart_peak`], files included.
-    pub(super) peak: f64,
+    pub(crate) resident: f64,
+    /// The most that was resident since [`reset_peak`], files included.
+    pub(crate) peak: f64,
 }
 
 impl Usage {
-    pub(super) fn now() -> Result<Self> {
+    pub(crate) fn now() -> Result<Self> {
         const PATH: &str = "/proc/self/status";
         let status = fs::read_to_string(PATH).map_err(|cause| Error::io(PATH, cause))?;
         let field = |name: &str| {
@@ -37,12 +37,12 @@ impl Usage {
 }
 
 /// Lowers the peak to the present, and returns that.
-pub(super) fn restart_peak() -> Result<f64> {
+pub(crate) fn reset_peak() -> Result<f64> {
     const PATH: &str = "/proc/self/clear_refs";
     fs::write(PATH, "5").map_err(|cause| Error::io(PATH, cause))?;
     Ok(Usage::now()?.peak)
 }
 
-pub(super) fn cpu_time() -> Duration {
+pub(crate) fn cpu_time() -> Duration {
     Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default()
 }

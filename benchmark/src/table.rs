@@ -2,29 +2,29 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tensorlane::Result;
+use transport_core::Result;
 
-use crate::cli::report::say;
+use crate::Context;
 
-/// Who a figure belongs to.
+/// The transport or baseline that a figure belongs to.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Label {
-    pub(super) transport: String,
-    pub(super) variant: Option<String>,
+pub(crate) struct Label {
+    pub(crate) transport: String,
+    pub(crate) variant: Option<String>,
 }
 
 impl Label {
-    pub(super) fn new(transport: &str) -> Self {
+    pub(crate) fn new(transport: &str) -> Self {
         Self { transport: transport.to_owned(), variant: None }
     }
 
-    pub(super) fn text(&self) -> String {
+    pub(crate) fn text(&self) -> String {
         self.variant
             .as_ref()
             .map_or(self.transport.clone(), |variant| format!("{} ({variant})", self.transport))
     }
 
-    /// The baselines that it is held against, where a workload has them.
+    /// The baselines that it is compared with, where a workload has them.
     fn baselines(&self) -> Vec<Self> {
         let names: &[_] = match (self.transport.as_str(), &self.variant) {
             ("socket" | "memcpy" | "quinn" | "ucx_perftest" | "ib_read_bw", _) => &[],
@@ -44,19 +44,19 @@ impl Label {
     }
 }
 
-pub(super) struct Table {
-    json: bool,
+pub(crate) struct Table<'a> {
+    context: &'a Context<'a>,
     prints: bool,
     started: bool,
 }
 
-impl Table {
-    pub(super) fn new(json: bool, prints: bool) -> Self {
-        Self { json, prints, started: false }
+impl<'a> Table<'a> {
+    pub(crate) fn new(context: &'a Context<'a>, prints: bool) -> Self {
+        Self { context, prints, started: false }
     }
 
     /// Prints one workload. A ratio above 1 always means faster than the baseline.
-    pub(super) fn print(
+    pub(crate) fn print(
         &mut self,
         workload: &str,
         unit: &str,
@@ -65,10 +65,15 @@ impl Table {
         if !self.prints || figures.is_empty() {
             return Ok(());
         }
-        if !self.json {
+        let Context { environment, json, .. } = *self.context;
+        if !json {
             let head =
                 format!("{:<14} {:<17} {:>14}   speed against", "workload", "transport", "result");
-            say(if std::mem::replace(&mut self.started, true) { "" } else { &head })?;
+            environment.print_line(&if std::mem::replace(&mut self.started, true) {
+                ""
+            } else {
+                &head
+            })?;
         }
         for (label, value) in figures {
             // Ratios of what is close to zero, as idle time and added memory are, mean nothing.
@@ -78,11 +83,11 @@ impl Table {
                     figures.iter().find(|(label, _)| *label == wanted)?;
                 Some((name, if unit == "GB/s" { value / baseline } else { baseline / value }))
             });
-            if self.json {
+            if json {
                 let ratios = serde_json::Map::from_iter(
                     ratios.map(|(name, ratio)| (name.to_owned(), json!(ratio))),
                 );
-                say(json!({
+                environment.print_line(&json!({
                     "workload": workload, "transport": label.transport, "variant": label.variant,
                     "value": value, "unit": unit, "speed_against": ratios,
                 }))?;
@@ -91,11 +96,13 @@ impl Table {
                     Vec::from_iter(ratios.map(|(name, ratio)| format!("{name} {ratio:.2}x")))
                         .join(", ");
                 let digits = if *value < 1.0 { 3 } else { 2 };
-                say(format!(
-                    "{workload:<14} {:<17} {value:>9.digits$} {unit:<4}   {ratios}",
-                    label.text()
-                )
-                .trim_end())?;
+                environment.print_line(
+                    &format!(
+                        "{workload:<14} {:<17} {value:>9.digits$} {unit:<4}   {ratios}",
+                        label.text()
+                    )
+                    .trim_end(),
+                )?;
             }
         }
         Ok(())

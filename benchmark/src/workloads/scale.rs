@@ -1,4 +1,4 @@
-//! The workloads that show how a worker behaves with much to do, or with little to do it with.
+//! The workloads that put a worker under load: many pages, competing traffic, or busy cores.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -6,20 +6,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tensorlane::{Error, Result, block_on};
+use transport_core::{Error, Result, block_on};
 
-use super::{
+use super::{Run, multiprocess::Setup};
+use crate::{
+    adapters::{Adapter, Tensorlane},
     batch::Batch,
-    contender::{Contender, Tensorlane},
-    crowd::{Crowd, Setup},
+    group::Group,
     table::Label,
     timing::{ROUNDS, percentile, time},
     usage::{KIB, MIB},
-    workloads::Run,
 };
 
 const PAGES: usize = 120_000;
-/// Between small messages, so that each finds the bulk transfer in full flow.
+/// Between small messages, so that each meets the bulk transfer at its full rate.
 const PAUSE: Duration = Duration::from_millis(1);
 
 impl Run<'_> {
@@ -30,23 +30,23 @@ impl Run<'_> {
     }
 
     fn pages_of(&mut self, pages: usize, figures: [(&str, &str); 2]) -> Result<()> {
-        let (partner, seconds) = (self.partner, self.plan.seconds);
-        let scattered = Batch::paged([1 << 17, 8 * KIB], pages, partner.is_sender)?;
+        let (control, seconds) = (self.control, self.plan.seconds);
+        let scattered = Batch::paged([1 << 17, 8 * KIB], pages, control.is_sender)?;
         let contiguous = scattered.first_rows(pages)?;
-        self.each_alone(figures, self.labels(), |label, workers| {
+        self.measure_each(figures, self.labels(), |label, workers| {
             let warm = time(1, || workers.push(&contiguous))?[0];
             let count =
-                partner.senders(((seconds / ROUNDS).as_secs_f64() / warm).ceil() as usize)?;
+                control.broadcast(((seconds / ROUNDS).as_secs_f64() / warm).ceil() as usize)?;
             let (mut whole, mut paged) = (Vec::new(), Vec::new());
             for round in 1..=ROUNDS {
                 whole.extend(time(count, || workers.push(&contiguous))?);
-                if round == ROUNDS && !partner.is_sender {
+                if round == ROUNDS && !control.is_sender {
                     scattered.clear()?;
                 }
-                partner.barrier()?;
+                control.barrier()?;
                 paged.extend(time(count, || workers.push(&scattered))?);
             }
-            scattered.verify(partner, &label.text())?;
+            scattered.verify(control, &label.text())?;
             let (whole, paged) = (percentile(&mut whole, 50), percentile(&mut paged, 50));
             Ok([scattered.nbytes() as f64 / paged / 1e9, 100.0 * whole / paged])
         })
@@ -54,36 +54,36 @@ impl Run<'_> {
 
     /// Round trips between two workers that are also moving tensors of 64 MiB without a break.
     pub(super) fn mixed(&mut self) -> Result<()> {
-        let (partner, count) = (self.partner, self.plan.seconds.div_duration_f64(PAUSE).ceil());
-        let bulk = Batch::new(&[64 * MIB; 2], partner.is_sender)?;
-        let small = Batch::new(&[64, 64], partner.is_sender)?;
+        let (control, count) = (self.control, self.plan.seconds.div_duration_f64(PAUSE).ceil());
+        let bulk = Batch::new(&[64 * MIB; 2], control.is_sender)?;
+        let small = Batch::new(&[64, 64], control.is_sender)?;
         let (out, back) = (&small.tensors[0], &small.tensors[1]);
         let figures = [("mixed_p50", "us"), ("mixed_p99", "us"), ("mixed_bulk", "GB/s")];
-        self.each_alone(figures, self.labels(), |label, workers| {
-            if !partner.is_sender {
+        self.measure_each(figures, self.labels(), |label, workers| {
+            if !control.is_sender {
                 bulk.clear()?;
             }
-            partner.barrier()?;
-            let (worker, over) = (workers.worker.clone(), AtomicBool::new(false));
+            control.barrier()?;
+            let (worker, stop) = (workers.worker.clone(), AtomicBool::new(false));
             let (samples, rate) = thread::scope(|scope| {
-                let flow = scope.spawn(|| Tensorlane::flow(&worker, partner, &bulk, &over));
+                let flow = scope.spawn(|| Tensorlane::flow(&worker, control, &bulk, &stop));
                 let round_trip = |_| {
-                    if partner.is_sender {
+                    if control.is_sender {
                         thread::sleep(PAUSE);
                     }
                     let started = Instant::now();
                     workers.round_trip(out, back).map(|()| started.elapsed().as_secs_f64() * 1e6)
                 };
                 let samples = (0..count as usize).map(round_trip).collect::<Result<Vec<_>>>();
-                over.store(true, Relaxed);
+                stop.store(true, Relaxed);
                 if samples.is_err() {
-                    // Or the flow, and with it the partner, would go on for ever.
+                    // Otherwise the bulk transfer never ends, on either side.
                     let _ = block_on(worker.close(Some(Duration::ZERO)));
                 }
                 Ok::<_, Error>((samples, flow.join().expect("it does not panic")?))
             })?;
             let mut samples = samples?;
-            bulk.verify(partner, &label.text())?;
+            bulk.verify(control, &label.text())?;
             Ok([percentile(&mut samples, 50), percentile(&mut samples, 99), rate / 1e9])
         })
     }
@@ -92,21 +92,21 @@ impl Run<'_> {
     pub(super) fn busy(&mut self) -> Result<()> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         // Each side brings enough for its own host.
-        let _busy = Crowd::burning(self.options, cores + 1)?;
+        let _busy = Group::spinning(self.context, cores + 1)?;
         self.pingpong("busy")
     }
 
-    /// Runs a workload that needs no partner, for each of `labels`.
+    /// Runs a workload that leaves the receiver idle, for each of `labels`.
     pub(super) fn on_this_host<const N: usize>(
         &mut self,
         figures: [(&str, &str); N],
         labels: Vec<Label>,
         measure: impl Fn(Setup<'_>) -> Result<[f64; N]>,
     ) -> Result<()> {
-        let (options, encrypt, measures) =
-            (self.options, self.plan.encrypt, self.partner.is_sender);
-        self.each_alone(figures, labels, |label, _| match measures {
-            true => measure(Setup { options, label, encrypt }),
+        let (context, encrypt, measures) =
+            (self.context, self.plan.encrypt, self.control.is_sender);
+        self.measure_each(figures, labels, |label, _| match measures {
+            true => measure(Setup { context, label, encrypt }),
             false => Ok([0.0; N]),
         })
     }

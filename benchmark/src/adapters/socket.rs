@@ -6,11 +6,12 @@ use std::{
     time::Duration,
 };
 
-use tensorlane::{Error, Result, Tensor};
+use transport_core::{Error, Result, Tensor};
 
-use super::{batch::Batch, contender::Contender, partner::Partner};
+use super::Adapter;
+use crate::{batch::Batch, control::Control};
 
-pub(super) struct Socket {
+pub(crate) struct Socket {
     stream: TcpStream,
     is_sender: bool,
 }
@@ -20,17 +21,17 @@ fn failed(cause: io::Error) -> Error {
 }
 
 impl Socket {
-    pub(super) fn connect(partner: &Partner) -> Result<Self> {
-        let token = partner.senders(transport_core::random::<16>()?)?;
-        let stream = if partner.is_sender {
+    pub(crate) fn connect(control: &Control) -> Result<Self> {
+        let token = control.broadcast(transport_core::random::<16>()?)?;
+        let stream = if control.is_sender {
             let mut stream =
-                TcpStream::connect(partner.address(partner.exchange(&0)?)).map_err(failed)?;
+                TcpStream::connect(control.address(control.exchange(&0)?)).map_err(failed)?;
             stream.write_all(&token).map_err(failed)?;
-            partner.barrier().map(|()| stream)?
+            control.barrier().map(|()| stream)?
         } else {
-            let listener = TcpListener::bind(partner.address(0)).map_err(failed)?;
-            partner.exchange(&listener.local_addr().map_err(failed)?.port())?;
-            partner.barrier()?;
+            let listener = TcpListener::bind(control.address(0)).map_err(failed)?;
+            control.exchange(&listener.local_addr().map_err(failed)?.port())?;
+            control.barrier()?;
             let shows_token = |mut stream: &TcpStream| {
                 let mut shown = [0; 16];
                 stream.set_read_timeout(Some(Duration::from_secs(5)))?;
@@ -45,11 +46,11 @@ impl Socket {
             stream.ok_or_else(|| Error::unavailable("the plain socket did not connect"))?
         };
         stream.set_nodelay(true).map_err(failed)?;
-        Ok(Self { stream, is_sender: partner.is_sender })
+        Ok(Self { stream, is_sender: control.is_sender })
     }
 }
 
-impl Contender for Socket {
+impl Adapter for Socket {
     fn round_trip(&mut self, out: &Tensor, back: &Tensor) -> Result<()> {
         let mut back = back.write::<u8>()?;
         match self.is_sender {

@@ -1,35 +1,16 @@
-//! Figures to hold transports against, which need no partner.
+//! Baselines that other programs measure: `ucx_perftest` and `ib_read_bw`.
+
+mod perftest;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
-use tensorlane::{Error, Result};
+use transport_core::{Error, Result};
 
-use super::{batch::Batch, perftest::Perftest, table::Label};
+use self::perftest::Perftest;
+use crate::table::Label;
 
-/// `memcpy` of one batch to another within this process, half of each tensor on each of two threads.
-pub(super) fn copy_on_two_threads(from: &Batch, to: &Batch) -> Result<()> {
-    let sources =
-        from.tensors.iter().map(|tensor| tensor.read::<u8>()).collect::<Result<Vec<_>>>()?;
-    let mut targets =
-        to.tensors.iter().map(|tensor| tensor.write::<u8>()).collect::<Result<Vec<_>>>()?;
-    let halves = sources.iter().zip(&mut targets).map(|(source, target)| {
-        let (source, target) =
-            (source.split_at(source.len() / 2), target.split_at_mut(source.len() / 2));
-        ((source.0, target.0), (source.1, target.1))
-    });
-    let (first, second): (Vec<_>, Vec<_>) = halves.unzip();
-    let copy = |pairs: Vec<(&[u8], &mut [u8])>| {
-        pairs.into_iter().for_each(|(from, to)| to.copy_from_slice(from))
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| copy(first));
-        copy(second);
-    });
-    Ok(())
-}
-
-/// Another program's benchmark, by the transport that it takes turns with.
+/// Another program's benchmark, named after the transport that it is compared with.
 #[derive(Clone, Copy)]
-pub(super) enum Outside {
+pub(crate) enum External {
     /// `ucx_perftest` over shared memory.
     Shm,
     /// `ucx_perftest` with the user's settings.
@@ -38,8 +19,8 @@ pub(super) enum Outside {
     Rdma,
 }
 
-impl Outside {
-    pub(super) fn beside(self) -> Label {
+impl External {
+    pub(crate) fn compared_with(self) -> Label {
         Label::new(match self {
             Self::Shm => "shm",
             Self::Ucx => "ucx",
@@ -47,7 +28,7 @@ impl Outside {
         })
     }
 
-    pub(super) fn label(self) -> Label {
+    pub(crate) fn label(self) -> Label {
         let name = if matches!(self, Self::Rdma) { "ib_read_bw" } else { "ucx_perftest" };
         Label { variant: self.tls().map(Into::into), ..Label::new(name) }
     }
@@ -56,7 +37,7 @@ impl Outside {
         matches!(self, Self::Shm).then_some("sm")
     }
 
-    pub(super) fn runs_in(self, workload: &str) -> bool {
+    pub(crate) fn runs_in(self, workload: &str) -> bool {
         match self {
             Self::Shm => workload == "pingpong",
             Self::Ucx => ["pingpong", "stream_64MiB"].contains(&workload),
@@ -65,12 +46,12 @@ impl Outside {
     }
 
     /// Twice the median of `tag_lat`, in seconds.
-    pub(super) fn round_trip(self, bytes: usize, count: usize) -> Result<f64> {
+    pub(crate) fn round_trip(self, bytes: usize, count: usize) -> Result<f64> {
         ucx_perftest(self.tls(), "tag_lat", bytes, count, 1).map(|micros| 2e-6 * micros)
     }
 
     /// The seconds that each message of a stream takes, over a whole run.
-    pub(super) fn message_time(self, bytes: usize, count: usize) -> Result<f64> {
+    pub(crate) fn message_time(self, bytes: usize, count: usize) -> Result<f64> {
         match self {
             Self::Rdma => ib_read_bw(bytes, count).map(|rate| bytes as f64 / rate),
             _ => ucx_perftest(self.tls(), "tag_bw", bytes, count, 3).map(|micros| 1e-6 * micros),

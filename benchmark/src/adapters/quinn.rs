@@ -3,13 +3,14 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
-use tensorlane::{Error, Result, Tensor, block_on};
 use tokio::runtime::{Builder, Runtime};
+use transport_core::{Error, Result, Tensor, block_on};
 use transport_tcp::quic::bare::{self, RecvStream, SendStream};
 
-use super::{batch::Batch, contender::Contender, partner::Partner};
+use super::Adapter;
+use crate::{batch::Batch, control::Control};
 
-pub(super) struct Quinn {
+pub(crate) struct Quinn {
     stream: Option<(SendStream, RecvStream)>,
     is_sender: bool,
     runtime: Runtime,
@@ -20,21 +21,21 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Quinn {
-    pub(super) fn connect(partner: &Partner) -> Result<Self> {
+    pub(crate) fn connect(control: &Control) -> Result<Self> {
         let runtime =
             Builder::new_multi_thread().worker_threads(1).enable_all().build().map_err(failed)?;
         let resolve = |port| {
-            partner
+            control
                 .address(port)
                 .to_socket_addrs()
                 .map_err(failed)?
                 .next()
                 .ok_or_else(|| failed("no address"))
         };
-        let token = partner.senders(transport_core::random::<16>()?)?;
+        let token = control.broadcast(transport_core::random::<16>()?)?;
         let stream = runtime.block_on(async {
-            if partner.is_sender {
-                let (port, certificate) = partner.exchange(&(0, Vec::new()))?;
+            if control.is_sender {
+                let (port, certificate) = control.exchange(&(0, Vec::new()))?;
                 let server: SocketAddr = resolve(port)?;
                 let local: IpAddr = match server.ip() {
                     ip if ip.is_loopback() => ip,
@@ -48,7 +49,7 @@ impl Quinn {
                 stream.0.write_all(&token).await.map_err(failed).map(|()| stream)
             } else {
                 let (endpoint, certificate) = bare::listen(resolve(0)?)?;
-                partner.exchange(&(endpoint.local_addr().map_err(failed)?.port(), certificate))?;
+                control.exchange(&(endpoint.local_addr().map_err(failed)?.port(), certificate))?;
                 let incoming =
                     tokio::time::timeout(std::time::Duration::from_secs(10), endpoint.accept())
                         .await;
@@ -63,11 +64,11 @@ impl Quinn {
                 if shown == token { Ok(stream) } else { Err(failed("a stranger connected")) }
             }
         })?;
-        Ok(Self { stream: Some(stream), is_sender: partner.is_sender, runtime })
+        Ok(Self { stream: Some(stream), is_sender: control.is_sender, runtime })
     }
 }
 
-impl Contender for Quinn {
+impl Adapter for Quinn {
     fn round_trip(&mut self, out: &Tensor, back: &Tensor) -> Result<()> {
         let (sink, source) = self.stream.as_mut().ok_or_else(|| failed("closed"))?;
         let mut back = back.write::<u8>()?;

@@ -1,4 +1,4 @@
-//! Running an outside benchmark that comes as a server and a client, both on this host.
+//! Running an external benchmark that comes as a server and a client, both on this host.
 
 use std::{
     net::TcpListener,
@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tensorlane::{Error, Result};
+use transport_core::{Error, Result};
 
-use super::process::Spawned;
+use crate::process::ChildGuard;
 
 /// How long the server may take to listen.
 const START: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ impl Perftest<'_> {
             command
         };
         let server = command(self.server).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let (mut server, started) = (Spawned(server.map_err(failed)?), Instant::now());
+        let (mut server, started) = (ChildGuard(server.map_err(failed)?), Instant::now());
         // It takes the first connection for its client, so it cannot be probed with one.
         while !is_listening(port) {
             if server.0.try_wait().map_err(failed)?.is_some() || started.elapsed() > START {

@@ -1,6 +1,7 @@
-//! A long link: two network namespaces of our own, and a TUN device in each whose packets we delay.
+//! The `far` workload, on an emulated wide-area link: two new network namespaces, each with a TUN
+//! device whose packets we delay.
 //!
-//! A relay that ended TCP would acknowledge at once, and hide what the windows allow.
+//! A proxy that terminated TCP would acknowledge at once, and hide what the windows allow.
 
 use std::{
     collections::VecDeque,
@@ -14,12 +15,12 @@ use std::{
 };
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use tensorlane::{Code, Error, Result, Worker, block_on};
+use transport_core::{Code, Error, Result, Worker, block_on};
 
-use super::{
+use super::multiprocess::Setup;
+use crate::{
+    WorkerOptions,
     batch::Batch,
-    contender::builder,
-    crowd::Setup,
     timing::{percentile, time},
     usage::MIB,
 };
@@ -29,36 +30,36 @@ const DELAY: Duration = Duration::from_millis(20);
 /// One Gbit/s, headers included.
 const BYTES_PER_SECOND: f64 = 125e6;
 const MTU: usize = 1500;
-/// A packet that would wait longer than this for its turn is dropped.
+/// A packet that would be queued for longer than this is dropped.
 const QUEUE: Duration = Duration::from_millis(40);
-const NAP: Duration = Duration::from_micros(200);
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 const DEVICE: &str = "far";
 
 impl Setup<'_> {
     /// The percentage of the link's rate at which tensors of 256 MiB are delivered, one at a time.
-    pub(super) fn far(self, seconds: Duration) -> Result<[f64; 1]> {
-        let (near_device, near) = self.host("near", "192.0.2.1")?;
-        let (far_device, far) = self.host("far", "192.0.2.2")?;
+    pub(super) fn wan(self, seconds: Duration) -> Result<[f64; 1]> {
+        let (sender_device, sender) = self.host("near", "192.0.2.1")?;
+        let (receiver_device, receiver) = self.host("far", "192.0.2.2")?;
         let (src, dst) = (Batch::new(&[256 * MIB], true)?, Batch::new(&[256 * MIB], false)?);
         let least = src.nbytes() as f64 / BYTES_PER_SECOND;
         let deliver = || {
-            let delivery = near.send("far", "bulk", src.value()?)?;
-            far.recv("near", "bulk").out(dst.value()?).wait()?;
+            let delivery = sender.send("far", "bulk", src.value()?)?;
+            receiver.recv("near", "bulk").out(dst.value()?).wait()?;
             delivery.wait()
         };
         let measure = || {
-            near.add_peer("far", far.address())?;
+            sender.add_peer("far", receiver.address())?;
             deliver()?;
             dst.clear()?;
             time((seconds.as_secs_f64() / least).ceil() as usize, deliver)
         };
-        let over = AtomicBool::new(false);
+        let stop = AtomicBool::new(false);
         let samples = thread::scope(|scope| {
-            scope.spawn(|| carry(&near_device, &far_device, &over));
-            scope.spawn(|| carry(&far_device, &near_device, &over));
+            scope.spawn(|| forward(&sender_device, &receiver_device, &stop));
+            scope.spawn(|| forward(&receiver_device, &sender_device, &stop));
             let samples = measure();
-            [&near, &far].into_iter().for_each(|worker| _ = block_on(worker.close(None)));
-            over.store(true, Relaxed);
+            [&sender, &receiver].into_iter().for_each(|worker| _ = block_on(worker.close(None)));
+            stop.store(true, Relaxed);
             samples
         });
         let typical = percentile(&mut samples?, 50);
@@ -77,8 +78,12 @@ impl Setup<'_> {
                     "install iproute2, and run as root or in `unshare --map-root-user`",
                 )
             })?;
-            let builder = builder(self.options, name, self.label, self.encrypt);
-            Ok((device, builder.insecure(true).listen(format!("{address}:0")).start()?))
+            let options = WorkerOptions {
+                listen: Some(format!("{address}:0")),
+                insecure: true,
+                ..WorkerOptions::new(name, self.label, self.encrypt)
+            };
+            Ok((device, self.context.environment.start_worker(options)?))
         };
         thread::scope(|scope| scope.spawn(enter).join().expect("it does not panic"))
     }
@@ -107,11 +112,11 @@ fn isolate(address: &str) -> io::Result<File> {
     if status.success() { Ok(device) } else { Err(io::Error::other(format!("`ip`: {status}"))) }
 }
 
-/// Passes packets on, at the link's rate and after its delay, until it is `over`.
-fn carry(mut from: &File, mut to: &File, over: &AtomicBool) {
+/// Forwards packets, at the link's rate and after its delay, until `stop` is set.
+fn forward(mut from: &File, mut to: &File, stop: &AtomicBool) {
     let (mut in_flight, mut free_at) = (VecDeque::new(), Instant::now());
     let mut packet = [0; MTU];
-    while !over.load(Relaxed) {
+    while !stop.load(Relaxed) {
         let now = Instant::now();
         for _ in 0..256 {
             let Ok(len) = from.read(&mut packet) else { break };
@@ -127,6 +132,6 @@ fn carry(mut from: &File, mut to: &File, over: &AtomicBool) {
             let _ = to.write(packet);
             in_flight.pop_front();
         }
-        thread::sleep(NAP.saturating_sub(now.elapsed()));
+        thread::sleep(POLL_INTERVAL.saturating_sub(now.elapsed()));
     }
 }
