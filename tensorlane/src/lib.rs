@@ -18,9 +18,11 @@
 //! # }
 //! ```
 //!
-//! Start with [`worker`] and [`Worker`]. Each backend is a feature. `shm`, `tcp` with `tls`, `quic`
-//! and `plugins` are on by default; `rdma`, `ucx` and `cuda` are not. A library should turn off
-//! `cli`.
+//! Start with [`worker`] and [`Worker`]. A framework sets a worker up with those, and then moves its
+//! values through [`RemoteRendezvous`], which it can wrap or mock.
+//!
+//! Each backend is a feature. `shm`, `tcp` with `tls`, `quic` and `plugins` are on by default;
+//! `rdma`, `ucx` and `cuda` are not. A library should turn off `cli`.
 
 // The command uses the library as any other program would.
 #[cfg(feature = "cli")]
@@ -28,6 +30,8 @@ extern crate self as tensorlane;
 
 #[cfg(doctest)]
 mod manual;
+#[cfg(all(test, feature = "shm"))]
+mod rendezvous_tests;
 
 mod backends;
 mod builder;
@@ -46,9 +50,9 @@ pub use transport_core::{
     Attributes, Buffer, Bundle, Code, Completion, CopyFunction, CopyOptions, CopyRegistry,
     Counters, DType, Delivery, Device, DeviceId, DeviceName, DeviceType, Element, Endpoint, Error,
     Fate, Handle, HandleKind, Index, Key, MemoryHandle, PendingKey, PendingKind, Publication,
-    ReadGuard, Receive, Region, RemoteRendezvous, Resolver, Result, Route, Run, Select, Settings,
-    Spec, Stats, Stream, Tensor, TensorSpec, ToWorkerName, Value, Worker, WorkerName, WriteGuard,
-    async_trait, block_on, transport,
+    ReadGuard, Receive, RecvFuture, RecvOptions, Region, RemoteRendezvous, Resolver, Result, Route,
+    Run, Select, Settings, Spec, Stats, Stream, Tensor, TensorSpec, ToWorkerName, Value, Worker,
+    WorkerName, WriteGuard, async_trait, block_on, transport,
 };
 #[cfg(feature = "rdma")]
 pub use transport_rdma::{CardStats, Rdma};

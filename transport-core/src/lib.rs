@@ -48,7 +48,7 @@ pub use crate::{
     net::{Secret, random},
     park::block_on,
     region::{Region, Run},
-    rendezvous::RemoteRendezvous,
+    rendezvous::{RecvFuture, RecvOptions, RemoteRendezvous},
     report::{Counters, PendingKey, PendingKind, Route, Stats},
     settings::Settings,
     tensor::{Buffer, DType, Element, Index, ReadGuard, Tensor, WriteGuard},
