@@ -15,7 +15,7 @@ impl Destinations {
         self.0.push(origin);
     }
 
-    /// Fails if one of them has moved on to other memory, and so would not show the value.
+    /// Fails if one of them has switched to other memory, and so would not show the value.
     #[inline]
     pub(crate) fn check(&self, py: Python<'_>) -> tensorlane::Result<()> {
         self.0.iter().try_for_each(|it| it.check(py)).map_err(|error| error.context("`out`"))

@@ -58,8 +58,8 @@ pub(crate) fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::invalid(message).into())
 }
 
-/// Blames an exception on the argument that raised it. `KeyboardInterrupt` and its like pass.
-pub(crate) fn blame(py: Python<'_>, what: impl std::fmt::Display, cause: PyErr) -> Fault {
+/// Names the argument that raised an exception. `KeyboardInterrupt` and the like pass unchanged.
+pub(crate) fn in_argument(py: Python<'_>, what: impl std::fmt::Display, cause: PyErr) -> Fault {
     if !cause.is_instance_of::<PyException>(py) {
         return cause.into();
     }
@@ -72,7 +72,7 @@ fn brief(text: impl std::fmt::Display) -> String {
     text.to_string().lines().next().unwrap_or_default().chars().take(MAX_CHARS).collect()
 }
 
-/// Runs Python code from a destructor, which may have been called with an exception on its way.
+/// Runs Python code from a destructor, which may have been called while an exception is pending.
 pub(crate) fn keeping_exception(py: Python<'_>, run: impl FnOnce()) {
     let raised = PyErr::take(py);
     run();

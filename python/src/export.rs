@@ -1,4 +1,4 @@
-//! Lending a tensor's memory to other libraries, by DLPack and by the buffer protocol.
+//! Exporting a tensor's memory to other libraries, by DLPack and by the buffer protocol.
 
 use std::{
     ffi::{CStr, c_int},
@@ -63,7 +63,7 @@ pub(crate) fn dl_device(device: &DeviceId) -> PyResult<(i32, i32)> {
 
 /// What a consumer holds. The managed tensor comes first, so that one pointer is to both.
 #[repr(C)]
-struct Lent<M> {
+struct Exported<M> {
     managed: M,
     _numbers: [Vec<i64>; 2],
     _view: Owned<View>,
@@ -72,7 +72,7 @@ struct Lent<M> {
 /// Needs no interpreter, so a consumer may call it on any thread at any time.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: `wrap` made the box, and DLPack has the deleter called once.
-    drop(unsafe { Box::from_raw(managed.cast::<Lent<M>>()) });
+    drop(unsafe { Box::from_raw(managed.cast::<Exported<M>>()) });
 }
 
 unsafe extern "C" fn delete_unless_consumed<M: dl::Managed>(capsule: *mut ffi::PyObject) {
@@ -84,14 +84,17 @@ unsafe extern "C" fn delete_unless_consumed<M: dl::Managed>(capsule: *mut ffi::P
     }
 }
 
-fn wrap<M: dl::Managed>(py: Python<'_>, lent: Lent<M>) -> PyResult<Bound<'_, PyCapsule>> {
-    let lent = Box::into_raw(Box::new(lent));
+fn wrap<M: dl::Managed>(py: Python<'_>, exported: Exported<M>) -> PyResult<Bound<'_, PyCapsule>> {
+    let exported = Box::into_raw(Box::new(exported));
     // SAFETY: the name is static, and the box is freed once: by the capsule or else here.
     unsafe {
-        let capsule =
-            ffi::PyCapsule_New(lent.cast(), M::NAME.as_ptr(), Some(delete_unless_consumed::<M>));
+        let capsule = ffi::PyCapsule_New(
+            exported.cast(),
+            M::NAME.as_ptr(),
+            Some(delete_unless_consumed::<M>),
+        );
         let capsule = Bound::from_owned_ptr_or_err(py, capsule);
-        Ok(capsule.inspect_err(|_| delete::<M>(lent.cast()))?.cast_into_unchecked())
+        Ok(capsule.inspect_err(|_| delete::<M>(exported.cast()))?.cast_into_unchecked())
     }
 }
 
@@ -138,13 +141,13 @@ pub(crate) fn capsule(
     let (context, _numbers, _view) = (ptr::null_mut(), [shape, strides], Owned::new(view));
     if !versioned {
         let managed = dl::Legacy { tensor: described, context, deleter: Some(delete) };
-        return wrap(py, Lent { managed, _numbers, _view });
+        return wrap(py, Exported { managed, _numbers, _view });
     }
     let flags = [(read_only, dl::READ_ONLY), (copied, dl::IS_COPIED), (padded, dl::IS_PADDED)];
     let flags = flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum();
     let (version, deleter) = (dl::VERSION, Some(delete as _));
     let managed = dl::Versioned { version, context, deleter, flags, tensor: described };
-    wrap(py, Lent { managed, _numbers, _view })
+    wrap(py, Exported { managed, _numbers, _view })
 }
 
 /// The shape and the strides that a `Py_buffer` points to.

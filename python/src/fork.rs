@@ -79,7 +79,7 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-/// A static that each process has afresh.
+/// A static that a forked child does not inherit: it gets a new default value.
 pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
 
 impl<T: Default + Sync> PerProcess<T> {

@@ -19,12 +19,12 @@ use tensorlane::{Code, Error};
 
 use crate::{
     arguments::Seconds,
-    bell::Bell,
-    chores::{self, Settle},
+    deferred::{self, ReleaseOnDrop},
     destinations::Destinations,
     error::{Result, keeping_exception},
     fork::Owned,
     imported,
+    notifier::Notifier,
     operation::{Operation, Outcome, abandon},
     wait,
     worker::Worker,
@@ -70,7 +70,7 @@ pub(crate) struct Handle {
     destinations: Destinations,
     found_step: OnceLock<u64>,
     peeked: AtomicBool,
-    _settle: Settle,
+    _release: ReleaseOnDrop,
 }
 
 impl Handle {
@@ -79,7 +79,7 @@ impl Handle {
         let state = Owned::new(Mutex::new(State::Running(Box::new(operation))));
         let (found_step, peeked) = (OnceLock::new(), AtomicBool::new(false));
         let destinations = Destinations::default();
-        Self { state, call, destinations, found_step, peeked, _settle: Settle }
+        Self { state, call, destinations, found_step, peeked, _release: ReleaseOnDrop }
     }
 
     #[inline]
@@ -195,7 +195,7 @@ impl Handle {
         // The caller may now read and change `out`. Without one, it has yet to get the value.
         let unseen = self.is_receive() && self.call.out.is_none();
         let done = if unseen { self.peek(py, state) } else { self.take_if_done(py, state)? };
-        chores::settle(py);
+        deferred::release_queued(py);
         Ok(done)
     }
 
@@ -205,7 +205,7 @@ impl Handle {
     /// Ctrl-C.
     #[pyo3(signature = (timeout=None))]
     pub(crate) fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> Result<Py<PyAny>> {
-        let (_settle, state) = (Settle, self.state.get()?);
+        let (_release, state) = (ReleaseOnDrop, self.state.get()?);
         let limit = timeout.map(|it| it.0);
         while !self.take_if_done(py, state)? {
             if !wait::until(py, limit, |cx| poll_ended(state, cx))? {
@@ -257,12 +257,12 @@ impl Handle {
     /// Does what dropping it does: cancels a receive whose result nobody has taken.
     fn close(&self, py: Python<'_>) {
         self.give_up(py, cancelled);
-        chores::settle(py);
+        deferred::release_queued(py);
     }
 
-    /// Whether it has ended. If not, `bell` gives `ticket` once it has.
-    fn _watch(&self, py: Python<'_>, bell: &Bell, ticket: u64) -> Result<bool> {
-        let (state, waker) = (self.state.get()?, bell.waker(ticket));
+    /// Whether it has ended. If not, `notifier` reports `token` once it has.
+    fn _watch(&self, py: Python<'_>, notifier: &Notifier, token: u64) -> Result<bool> {
+        let (state, waker) = (self.state.get()?, notifier.waker(token));
         Ok(py.detach(|| poll_ended(state, &mut Context::from_waker(&waker)).is_ready()))
     }
 

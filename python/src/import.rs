@@ -13,7 +13,7 @@ use tensorlane::{Bundle, Code, Error, Value};
 use crate::{
     arguments::CudaStream,
     destinations::Destinations,
-    error::{Fault, Result, blame, invalid, type_name},
+    error::{Fault, Result, in_argument, invalid, type_name},
     foreign::{self, Borrowed, Role},
     imported,
     limits::Limits,
@@ -132,10 +132,10 @@ impl Reader<'_> {
             return Ok(entries);
         }
         foreign::refuse_by(imported!(py, "_meaning", "of_container")?, object)?;
-        let unfit = |cause| blame(py, "metadata", cause);
-        let items = imported!(py, "_values", "metadata_of")?.call1((object,)).map_err(unfit)?;
+        let invalid = |cause| in_argument(py, "metadata", cause);
+        let items = imported!(py, "_values", "metadata_of")?.call1((object,)).map_err(invalid)?;
         limits.entries.for_each(&mut self.entries, &items, |entry| {
-            let (name, text): (Text<'_>, Text<'_>) = entry.extract().map_err(unfit)?;
+            let (name, text): (Text<'_>, Text<'_>) = entry.extract().map_err(invalid)?;
             for part in [&name, &text] {
                 limits.text.add(&mut self.text, limits.text.text(part)?.len())?;
             }

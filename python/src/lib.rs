@@ -10,13 +10,12 @@
 //! ```
 //!
 //! The rest is Python, in the `tensorlane` folder beside this one. Three rules hold throughout. No
-//! thread of the engine waits for the interpreter: what needs it is queued in `chores`. A forked
+//! thread of the engine waits for the interpreter: what needs it is queued in `deferred`. A forked
 //! child never touches an engine that it has inherited: see `fork`. And a thread is guarded before
 //! it runs Python code from here: see `exit`.
 
 mod arguments;
-mod bell;
-mod chores;
+mod deferred;
 mod destinations;
 mod device;
 mod error;
@@ -27,12 +26,13 @@ mod fork;
 mod handle;
 mod import;
 mod limits;
+mod live_workers;
 mod logs;
+mod notifier;
 mod operation;
 mod pool;
 mod publication;
 mod resolver;
-mod roster;
 mod rows;
 mod select;
 mod setup;
@@ -69,12 +69,12 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        bell::Bell,
-        chores::await_chores,
+        deferred::wait_for_deferred,
         handle::Handle,
+        live_workers::close_all,
         logs::take_records,
+        notifier::Notifier,
         publication::Publication,
-        roster::close_all,
         run_command,
         tensor::{PyTensor, empty, pages},
         worker::Worker,

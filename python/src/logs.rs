@@ -13,7 +13,7 @@ use tracing::{
     span,
 };
 
-use crate::{chores, fork::PerProcess};
+use crate::{deferred, fork::PerProcess};
 
 /// Records kept while the interpreter is busy. Later ones are only counted.
 const MAX_RECORDS: usize = 4096;
@@ -73,7 +73,7 @@ impl Subscriber for Collector {
             queue.dropped += 1;
         }
         drop(queue);
-        chores::ring();
+        deferred::wake_daemon();
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

@@ -26,9 +26,10 @@ struct Reply(Mutex<Option<oneshot::Sender<Result<Option<String>>>>>);
 #[pymethods]
 impl Reply {
     fn __call__(&self, answer: &Bound<'_, PyAny>) {
-        let unfit = |_| Error::unavailable(format!("the resolver gave no address, but {answer:?}"));
-        let address = answer.extract().map_err(unfit);
-        self.0.lock().take().map(|asker| asker.send(address));
+        let invalid =
+            |_| Error::unavailable(format!("the resolver gave no address, but {answer:?}"));
+        let address = answer.extract().map_err(invalid);
+        self.0.lock().take().map(|sender| sender.send(address));
     }
 }
 
@@ -36,11 +37,11 @@ impl Reply {
 impl Resolver for Callback {
     async fn resolve(&self, worker: &WorkerName) -> Result<Option<String>> {
         let (callable, worker) = (self.0.clone(), worker.to_string());
-        let (asker, answer) = oneshot::channel();
+        let (sender, answer) = oneshot::channel();
         let ask = move |py: Python<'_>| {
-            let question = (callable.bind(py), worker, Reply(Mutex::new(Some(asker))));
+            let arguments = (callable.bind(py), worker, Reply(Mutex::new(Some(sender))));
             // If this fails, the reply is dropped.
-            let _ = imported!(py, "_process", "resolve").and_then(|it| it.call1(question));
+            let _ = imported!(py, "_process", "resolve").and_then(|it| it.call1(arguments));
         };
         spawn_blocking(move || Python::try_attach(ask));
         answer.await.unwrap_or_else(|_| Err(Error::unavailable("the resolver could not be run")))

@@ -7,7 +7,7 @@ use pyo3::{
 use tensorlane::{DType, Element, Error, Tensor};
 
 use crate::{
-    error::{Result, blame, invalid, type_name},
+    error::{Result, in_argument, invalid, type_name},
     foreign::{self, Borrowed, Role},
     limits::{self, Limit, Limits},
 };
@@ -148,5 +148,5 @@ pub(crate) fn integer(number: &Bound<'_, PyAny>) -> Result<i64> {
     if number.is_instance_of::<PyBool>() {
         return invalid("an index is an integer, not a bool, which would be a mask");
     }
-    number.extract().map_err(|cause| blame(number.py(), "not an index", cause))
+    number.extract().map_err(|cause| in_argument(number.py(), "not an index", cause))
 }

@@ -9,7 +9,7 @@ use pyo3::{
 use tensorlane::{Error, Index, Select};
 
 use crate::{
-    error::{Result, blame, invalid},
+    error::{Result, in_argument, invalid},
     limits::Limits,
     rows::{self, Rows},
 };
@@ -107,7 +107,7 @@ fn slice(slice: &Bound<'_, PyAny>) -> Result<Index> {
             Err(huge) if huge.is_instance_of::<PyOverflowError>(py) => {
                 Ok(Some(if bound.lt(0)? { -i64::MAX } else { i64::MAX }))
             }
-            Err(cause) => Err(blame(py, "not an index", cause)),
+            Err(cause) => Err(in_argument(py, "not an index", cause)),
         }
     };
     let (start, stop) = (bound(intern!(py, "start"))?, bound(intern!(py, "stop"))?);

@@ -13,7 +13,7 @@ use tensorlane::{Builder, Settings};
 use crate::{
     arguments::Seconds,
     device,
-    error::{Result, blame},
+    error::{Result, in_argument},
     resolver::Callback,
 };
 
@@ -27,7 +27,7 @@ pub(crate) fn builder(
     for (option, value) in options.into_iter().flatten() {
         let option = option.str()?.to_string();
         if option == "cuda" {
-            cuda = value.extract().map_err(|cause| blame(py, "`cuda`", cause))?;
+            cuda = value.extract().map_err(|cause| in_argument(py, "`cuda`", cause))?;
             continue;
         }
         let Some(apply) = setter(&option) else {
@@ -35,7 +35,7 @@ pub(crate) fn builder(
             return Err(PyTypeError::new_err(message).into());
         };
         if !value.is_none() {
-            let mistaken = |cause| blame(py, format_args!("`{option}`"), cause);
+            let mistaken = |cause| in_argument(py, format_args!("`{option}`"), cause);
             builder = apply(builder, &value).map_err(mistaken)?;
         }
     }

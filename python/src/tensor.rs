@@ -12,9 +12,9 @@ use tensorlane::{DType, DeviceId, Tensor};
 
 use crate::{
     arguments::CudaStream,
-    chores::Settle,
+    deferred::ReleaseOnDrop,
     device::{self, Device},
-    error::{Result, blame, invalid, type_name},
+    error::{Result, in_argument, invalid, type_name},
     exit, export,
     foreign::{self, Borrowed, Origin, Role},
     fork::Owned,
@@ -40,16 +40,16 @@ pub(crate) struct View {
 pub(crate) struct PyTensor {
     view: Owned<View>,
     /// Whose device memory this is, to be asked for its stream at each transfer.
-    lender: Option<Py<PyAny>>,
+    producer: Option<Py<PyAny>>,
     /// Whose memory this is, if that can move on to other memory.
     origin: Option<Origin>,
-    _settle: Settle,
+    _release: ReleaseOnDrop,
 }
 
 impl PyTensor {
     pub(crate) fn new(tensor: Tensor) -> Self {
         let view = Owned::new(View { tensor, listing: None });
-        Self { view, lender: None, origin: None, _settle: Settle }
+        Self { view, producer: None, origin: None, _release: ReleaseOnDrop }
     }
 
     /// A view of all of any array.
@@ -60,15 +60,20 @@ impl PyTensor {
         let Some(Borrowed { tensor, origin }) = foreign::borrow(array, Role::Either, None)? else {
             return invalid(format!("a {} has no DLPack or buffer protocol", type_name(array)));
         };
-        let lender = (!tensor.device().is_host()).then(|| array.clone().unbind());
-        Ok(Self { lender, origin, ..Self::new(tensor) })
+        let producer = (!tensor.device().is_host()).then(|| array.clone().unbind());
+        Ok(Self { producer, origin, ..Self::new(tensor) })
     }
 
     /// Another view of the same memory.
     fn with(&self, py: Python<'_>, tensor: Tensor) -> Self {
         let view = Owned::new(View { tensor, listing: self.view.peek().listing.clone() });
-        let lender = self.lender.as_ref().map(|it| it.clone_ref(py));
-        Self { view, lender, origin: self.origin().map(|it| it.clone_ref(py)), _settle: Settle }
+        let producer = self.producer.as_ref().map(|it| it.clone_ref(py));
+        Self {
+            view,
+            producer,
+            origin: self.origin().map(|it| it.clone_ref(py)),
+            _release: ReleaseOnDrop,
+        }
     }
 
     /// Has other frameworks' views of its memory be recognised, for as long as it lives.
@@ -101,15 +106,16 @@ impl PyTensor {
         if tensor.device().is_host() {
             return Ok(tensor);
         }
-        let lent =
-            self.lender.as_ref().map(|it| foreign::borrow(it.bind(py), Role::Source, stream));
-        let stream = match (lent.transpose()?.flatten().and_then(|it| it.tensor.stream()), stream) {
-            (Some(stream), _) | (None, Some(CudaStream(stream))) => stream,
-            (None, None) => {
-                let current = imported!(py, "_frameworks", "current_stream")?;
-                CudaStream::new(current.call1((tensor.device().ordinal(),))?.extract()?).0
-            }
-        };
+        let borrowed =
+            self.producer.as_ref().map(|it| foreign::borrow(it.bind(py), Role::Source, stream));
+        let stream =
+            match (borrowed.transpose()?.flatten().and_then(|it| it.tensor.stream()), stream) {
+                (Some(stream), _) | (None, Some(CudaStream(stream))) => stream,
+                (None, None) => {
+                    let current = imported!(py, "_frameworks", "current_stream")?;
+                    CudaStream::new(current.call1((tensor.device().ordinal(),))?.extract()?).0
+                }
+            };
         Ok(tensor.with_stream(stream))
     }
 }
@@ -176,7 +182,7 @@ impl PyTensor {
     }
 
     fn __getitem__(&self, index: &Bound<'_, PyAny>) -> Result<Self> {
-        let (_settle, tensor) = (Settle, self.tensor());
+        let (_release, tensor) = (ReleaseOnDrop, self.tensor());
         let indices = select::expression(index, &Limits::of_process(), self.is_torch())?;
         Ok(self.with(index.py(), tensor.select(&indices)?))
     }
@@ -277,7 +283,8 @@ pub(crate) fn pages(
     axis: isize,
 ) -> Result<PyTensor> {
     exit::guard_thread();
-    let (_settle, py, is_ours) = (Settle, pool.py(), pool.is_exact_instance_of::<PyTensor>());
+    let (_release, py, is_ours) =
+        (ReleaseOnDrop, pool.py(), pool.is_exact_instance_of::<PyTensor>());
     let pool = PyTensor::over(pool)?;
     let rows = rows::Reader::new(&Limits::of_process(), pool.is_torch()).pages(indices)?;
     if let Some(row) = rows.iter().find(|&&row| row < 0) {
@@ -311,7 +318,8 @@ pub(crate) fn empty(
     let sizes = shape.extract::<Vec<usize>>().or_else(|_| shape.extract().map(|len| vec![len]));
     let Ok(shape) = sizes else { return invalid(format!("{shape:?} is not a shape")) };
     let name = imported!(py, "_frameworks", "dtype_name")?.call1((dtype,));
-    let dtype: DType = name.map_err(|cause| blame(py, "`dtype`", cause))?.to_string().parse()?;
+    let dtype: DType =
+        name.map_err(|cause| in_argument(py, "`dtype`", cause))?.to_string().parse()?;
     let len = dtype.size_of(&shape)?;
     let buffer = py.detach(|| device::allocate(len, &device.0))?;
     Ok(PyTensor::new(Tensor::from_buffer(buffer, dtype, &shape)?).listed())

@@ -5,7 +5,7 @@ use tensorlane::{Code, Receive};
 
 use crate::{
     arguments::{CudaStream, Seconds},
-    chores::Settle,
+    deferred::ReleaseOnDrop,
     destinations::Destinations,
     device::Device,
     error::{Fault, Result},
@@ -48,7 +48,7 @@ pub(crate) enum Mode {
 impl<'py> Request<'_, 'py> {
     #[inline]
     pub(crate) fn run(self, mode: Mode) -> Result<Bound<'py, PyAny>> {
-        let (_settle, name) = (Settle, self.worker.get().limits.name.text(self.name)?);
+        let (_release, name) = (ReleaseOnDrop, self.worker.get().limits.name.text(self.name)?);
         let worker = self.worker.get().in_step(self.step.unwrap_or(0))?;
         let Some(peer) = self.peer else { return self.post(worker.recv_any(name), mode) };
         let peer = peer.to_str()?;

@@ -1,4 +1,4 @@
-//! Blocking with the interpreter released, and with an ear for Ctrl-C.
+//! Blocking with the GIL released, while still handling Ctrl-C.
 
 use std::{
     pin::Pin,

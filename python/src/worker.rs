@@ -14,17 +14,17 @@ use tensorlane::{Code, Error, Settings};
 
 use crate::{
     arguments::{CudaStream, Seconds, Step, Version},
-    chores::Settle,
+    deferred::ReleaseOnDrop,
     device::Device,
-    error::{Result, blame},
+    error::{Result, in_argument},
     exit,
     fork::Owned,
     handle::{Call, Handle, Kind},
     import,
     limits::Limits,
-    logs,
+    live_workers, logs,
     publication::Publication,
-    roster, setup,
+    setup,
     tensor::PyTensor,
     transfer::{Mode, Request, Target},
     wait,
@@ -69,7 +69,7 @@ impl Worker {
         let mut settings = Settings::default();
         let builder = setup::builder(py, name, options)?.settings(|it| settings = it.clone());
         let engine = py.detach(|| builder.start())?;
-        roster::enter(&engine);
+        live_workers::add(&engine);
         let limits = Limits::of_worker(&settings);
         Ok(Self { engine: Owned::new(engine), limits, closed: AtomicBool::new(false) })
     }
@@ -112,7 +112,7 @@ impl Worker {
     /// Uses only these transports with one peer, best first, in place of the worker's own list.
     fn set_transports(&self, peer: &str, transports: &Bound<'_, PyAny>) -> Result<()> {
         let (engine, names) = (self.open()?, setup::names(transports));
-        let names = names.map_err(|cause| blame(transports.py(), "`transports`", cause))?;
+        let names = names.map_err(|cause| in_argument(transports.py(), "`transports`", cause))?;
         Ok(engine.set_transports(peer, names)?)
     }
 
@@ -132,7 +132,7 @@ impl Worker {
         timeout: Option<Seconds>,
         stream: Option<CudaStream>,
     ) -> Result<Handle> {
-        let (_settle, engine) = (Settle, slf.get().in_step(step.0)?);
+        let (_release, engine) = (ReleaseOnDrop, slf.get().in_step(step.0)?);
         let limits = &slf.get().limits;
         let (key, value) = (limits.name.text(&name)?, import::source(value, limits, stream)?);
         let mut delivery = engine.send(peer.to_str()?, key, value)?;
@@ -149,7 +149,7 @@ impl Worker {
     /// It fills and returns `out`, which must have the value's structure, dtypes and shapes.
     /// Without one it returns that structure of new `Tensor`s on `device`; with `mapped`, of
     /// read-only views of the sender's memory. A dead value is `None`. A receive that ends by
-    /// `timeout`, Ctrl-C or an unfit `out` consumes nothing.
+    /// `timeout`, Ctrl-C or a mismatched `out` consumes nothing.
     #[pyo3(signature = (
         peer, name, step=Step(0), out=None, device=None, timeout=None, *, stream=None, mapped=false
     ))]
@@ -238,7 +238,7 @@ impl Worker {
         step: Step,
         stream: Option<CudaStream>,
     ) -> Result<Publication> {
-        let (_settle, engine) = (Settle, slf.get().in_step(step.0)?);
+        let (_release, engine) = (ReleaseOnDrop, slf.get().in_step(step.0)?);
         let limits = &slf.get().limits;
         let (key, value) = (limits.name.text(&name)?, import::source(value, limits, stream)?);
         let publication = engine.publish(key, value)?;
@@ -327,7 +327,7 @@ impl Worker {
     ///
     /// Until then, every view of that memory counts as registered, whichever framework made it.
     fn register(&self, pool: &Bound<'_, PyAny>) -> Result<PyTensor> {
-        let (_settle, engine) = (Settle, self.open()?);
+        let (_release, engine) = (ReleaseOnDrop, self.open()?);
         let view = PyTensor::over(pool)?;
         pool.py().detach(|| engine.register(view.tensor()))?;
         Ok(view.listed())
@@ -390,15 +390,15 @@ impl Worker {
     }
 
     fn _close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
-        let _settle = Settle;
+        let _release = ReleaseOnDrop;
         self.closed.store(true, Relaxed);
         // A forked child has nothing of its own to close.
-        self.engine.get().map_or(Ok(()), |engine| roster::close(py, engine, timeout))
+        self.engine.get().map_or(Ok(()), |engine| live_workers::close(py, engine, timeout))
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.engine.get().into_iter().for_each(roster::close_later);
+        self.engine.get().into_iter().for_each(live_workers::close_later);
     }
 }

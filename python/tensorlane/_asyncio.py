@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ._native import Bell, Handle
+from ._native import Handle, Notifier
 
 T = TypeVar("T")
 
@@ -19,27 +19,27 @@ class _Watcher:
     """Wakes the tasks of one loop, all through one descriptor. The loop keeps it alive."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._bell = Bell()
-        self._tickets = itertools.count()
+        self._notifier = Notifier()
+        self._tokens = itertools.count()
         self._waiting: dict[int, asyncio.Future[None]] = {}
         # Several tasks may run one handle, and each is at a point of its own.
         self.runs: dict[tuple[object, Handle[Any]], Coroutine[Any, None, Any]] = {}
-        loop.add_reader(self._bell.fileno(), self._wake)
+        loop.add_reader(self._notifier.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for ticket in self._bell.take():
-            future = self._waiting.get(ticket)
+        for token in self._notifier.take():
+            future = self._waiting.get(token)
             if future and not future.done():
                 future.set_result(None)
 
     async def ended(self, handle: Handle[T]) -> None:
-        ticket = next(self._tickets)
-        if not handle._watch(self._bell, ticket):
-            future = self._waiting[ticket] = asyncio.get_running_loop().create_future()
+        token = next(self._tokens)
+        if not handle._watch(self._notifier, token):
+            future = self._waiting[token] = asyncio.get_running_loop().create_future()
             try:
                 await future
             finally:
-                del self._waiting[ticket]
+                del self._waiting[token]
 
 
 _watchers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.ref[_Watcher]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import Error, Worker
 
-# How long a peer's port must refuse. A worker that has met the peer gives its own verdict first.
+# How long a peer's port must refuse. A worker that was connected to it reports the loss first.
 _REFUSAL_GRACE = 0.5
 _PROBE_LIMIT = 1
 
@@ -15,7 +15,7 @@ _PROBE_LIMIT = 1
 class Directory:
     """A worker, and a resolver for it that tells a peer that has died from one that is paused.
 
-    A worker gives a peer that it has never met the whole `connect_limit`, in case it has yet to
+    A worker gives a peer that it has never reached the whole `connect_limit`, in case it has yet to
     start. These peers were listening when their addresses were read, so one whose port refuses is
     dead, and its work fails at once. The limit is then free to be long.
     """
@@ -58,7 +58,7 @@ class Directory:
     def _fail_work(self, peer: str, address: str) -> None:
         with contextlib.suppress(Error):
             waiting = {it.kind for it in self.worker.pending() if it.peer == peer}
-            # Removal would drop values that have arrived. If there are any, the two have met.
+            # Removal would drop values that have arrived. If there are any, the two were connected.
             if waiting and "unclaimed" not in waiting:
                 self.worker.add_peer(peer, address)
                 self.worker.remove_peer(peer)

@@ -116,9 +116,9 @@ def from_engine(
     code: str, text: str, peer: str | None, key: str | None, remedy: str | None, fate: Fate | None
 ) -> BaseException:
     """The exception for an error of the engine."""
-    if _process.has_left_this_thread_behind():
+    if _process.another_thread_is_exiting():
         # A daemon thread's traceback would be noise, and printing during shutdown can abort.
-        return _process.leave_quietly()
+        return _process.silent_exit()
     error = _CLASSES.get(Code(code), Error)(text)
     error.code, error.peer, error.key, error.remedy = Code(code), peer, key, remedy
     error.fate = fate

@@ -15,9 +15,9 @@ from ._values import Bundle
 
 Refusal = tuple[str, str] | None
 
-# The attributes of an unknown array or mapping are mostly how it is made. These never are.
-_TELLING = ("mask", "unit", "units", "coords", "columns", "attrs", "quant_state", "null_count")
-_TELLING_OF_MAPPINGS = (*_TELLING, "metadata", "batch_size")
+# Most attributes of an unknown array or mapping are implementation details. These never are.
+_SEMANTIC = ("mask", "unit", "units", "coords", "columns", "attrs", "quant_state", "null_count")
+_SEMANTIC_OF_MAPPINGS = (*_SEMANTIC, "metadata", "batch_size")
 # What `torch.nn.Buffer` sets.
 _BOOKKEEPING = {"persistent"}
 _FRAMEWORKS = {"builtins", "collections", "numpy", "torch", "typing"}
@@ -31,7 +31,7 @@ def of_array(array: Any) -> Refusal:
         return _of_tensor(array, torch)
     if numpy and isinstance(array, numpy.ndarray | numpy.generic):
         return _of_dtype(array.dtype) or _of_ndarray(array, numpy)
-    return _losing(array, _telling(array, _TELLING), "give its plain array")
+    return _losing(array, _attributes_with_data(array, _SEMANTIC), "give its plain array")
 
 
 def _of_dtype(dtype: Any) -> Refusal:
@@ -107,7 +107,7 @@ def of_container(container: Any) -> Refusal:
             carried.add("_metadata")
         lost = [name for name in _state(container) if name not in carried]
     else:
-        lost = _telling(container, _TELLING_OF_MAPPINGS)
+        lost = _attributes_with_data(container, _SEMANTIC_OF_MAPPINGS)
     if isinstance(container, Mapping):
         # Some mappings show their members as attributes too.
         lost = [name for name in lost if not _is_member(container, name)]
@@ -125,13 +125,13 @@ def _losing(value: object, attributes: list[str], remedy: str) -> Refusal:
 
 
 def _listed(names: Any) -> str:
-    # The names that say most come first, so that they are among those that are shown.
-    names = sorted(map(str, names), key=lambda name: name.lstrip("_") not in _TELLING)
+    # The semantic names come first, so that they are among those that are shown.
+    names = sorted(map(str, names), key=lambda name: name.lstrip("_") not in _SEMANTIC)
     shown = ", ".join(f"`{name[:32]}`" for name in names[:_MAX_NAMED])
     return shown + (", ..." if len(names) > _MAX_NAMED else "")
 
 
-def _telling(value: object, names: tuple[str, ...]) -> list[str]:
+def _attributes_with_data(value: object, names: tuple[str, ...]) -> list[str]:
     found = {name: getattr(value, name, None) for name in names}
     return [name for name, it in found.items() if _is_data(it) and not _is_blank(it)]
 

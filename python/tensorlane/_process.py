@@ -13,7 +13,7 @@ _logger = logging.getLogger("tensorlane")
 
 
 class _State:
-    """What each process has afresh."""
+    """Per-process state, which a forked child replaces."""
 
     def __init__(self) -> None:
         self.started = False
@@ -32,9 +32,9 @@ def start() -> None:
         if _state.started:
             return
         try:
-            threading.Thread(target=_do_chores, name="tensorlane-chores", daemon=True).start()
+            threading.Thread(target=_run_deferred, name="tensorlane-deferred", daemon=True).start()
         except RuntimeError:
-            # No thread can start in an exit handler. The program's own calls do the chores then.
+            # No thread can start in an exit handler. The program's own calls do its work then.
             return
         _state.started = True
     # Every child of multiprocessing has this module before it runs any of the program.
@@ -51,17 +51,17 @@ def start() -> None:
         util.register_after_fork(_state, finalize)
 
 
-def _do_chores() -> None:
+def _run_deferred() -> None:
     while _state.exiting_thread is None:
-        _native.await_chores()
+        _native.wait_for_deferred()
         flush_logs()
 
 
 def flush_logs() -> None:
-    """Logs what the engine has said so far."""
+    """Logs the records that the engine has queued."""
     with _state.logging:
         # A thread that is stopped while it holds the lock of `stderr` aborts the exit.
-        if has_left_this_thread_behind():
+        if another_thread_is_exiting():
             return
         for level, message in _native.take_records():
             _logger.log(level, "%s", message)
@@ -87,13 +87,13 @@ def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def has_left_this_thread_behind() -> bool:
+def another_thread_is_exiting() -> bool:
     """Whether another thread is ending the program."""
     return _state.exiting_thread not in (None, threading.get_ident())
 
 
-def leave_quietly() -> SystemExit:
-    """What ends a thread that the exit has left behind, with no traceback."""
+def silent_exit() -> SystemExit:
+    """The exception that ends a daemon thread during the exit, with no traceback."""
     asyncio = sys.modules.get("asyncio")
     if asyncio and (loop := asyncio._get_running_loop()):
         # The loop would report each of its other tasks.

@@ -57,7 +57,7 @@ fn array(view: Box<ffi::Py_buffer>, named: Option<DType>) -> Result<Array> {
     let first = view.buf.cast();
     // SAFETY: a view's format is null or a string, and its shape and strides are null or have an
     // entry for each dimension. All live as long as the view, which is boxed and is released
-    // only after this call, by a chore.
+    // only after this call, from the deferred queue.
     let (format, shape, strides) = unsafe {
         let format = if view.format.is_null() { c"B" } else { CStr::from_ptr(view.format) };
         (format, numbers(view.shape, rank), numbers(view.strides, rank))

@@ -70,7 +70,7 @@ fn by_table(
     // SAFETY: the table is that of the object's type, and we are attached to the interpreter.
     let status = unsafe { (api.managed_tensor_from_object)(object.as_ptr(), &mut managed) };
     let managed = NonNull::new(managed).filter(|_| status == 0).ok_or_else(failed)?;
-    // SAFETY: the managed tensor is ours, and lives until the loan is repaid.
+    // SAFETY: the managed tensor is ours, and lives until its keepalive is released.
     let array = unsafe { versioned(managed, Owner::new(Export::Managed(managed)))? };
     if array.device.is_host() || stream.is_some() {
         return Ok((array, stream));

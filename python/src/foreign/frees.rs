@@ -1,7 +1,7 @@
-//! Allocations that are on loan, and the frees that wait for them.
+//! Allocations that we hold, and the frees that are deferred until we release them.
 //!
-//! A reference to an array does not keep its memory: a resize frees that under every holder. So for
-//! the time of a loan, the framework's function that frees it is replaced by one that comes here.
+//! A reference to an array does not keep its memory: a resize frees that under every holder. So
+//! while we hold it, the framework's function that frees it is replaced by one that comes here.
 
 use std::{
     cell::Cell,
@@ -13,7 +13,7 @@ use hashbrown::{HashMap, hash_map::Entry};
 
 #[derive(Default)]
 struct Held {
-    loans: usize,
+    holds: usize,
     len: usize,
     frees: Vec<Box<dyn FnOnce() + Send>>,
 }
@@ -48,21 +48,21 @@ pub(crate) fn watch_forks() -> io::Result<()> {
     }
 }
 
-/// Starts a loan of an allocation of `len` bytes.
+/// Adds a hold on an allocation of `len` bytes.
 #[inline]
 pub(super) fn hold(key: usize, len: usize) {
     let mut table = table();
     let held = table.entry(key).or_default();
-    (held.loans, held.len) = (held.loans + 1, len);
+    (held.holds, held.len) = (held.holds + 1, len);
 }
 
-/// Ends a loan, and says whether it was the last. That one runs the frees that have waited.
+/// Ends a hold, and says whether it was the last. That one runs the frees that were deferred.
 #[inline]
 pub(super) fn release(key: usize) -> bool {
     let mut table = table();
     let Entry::Occupied(mut entry) = table.entry(key) else { return true };
-    entry.get_mut().loans -= 1;
-    if entry.get().loans > 0 {
+    entry.get_mut().holds -= 1;
+    if entry.get().holds > 0 {
         return false;
     }
     let held = entry.remove();
@@ -74,13 +74,13 @@ pub(super) fn release(key: usize) -> bool {
     true
 }
 
-/// The size of an allocation, if it is on loan.
-pub(super) fn on_loan(key: usize) -> Option<usize> {
+/// The size of an allocation, if it is held.
+pub(super) fn held_len(key: usize) -> Option<usize> {
     table().get(&key).map(|held| held.len)
 }
 
-/// Runs `free` once the allocation is not on loan, which may be now. Any thread may call this.
-pub(super) fn when_returned(key: usize, free: impl FnOnce() + Send + 'static) {
+/// Runs `free` once the allocation is not held, which may be now. Any thread may call this.
+pub(super) fn when_released(key: usize, free: impl FnOnce() + Send + 'static) {
     let mut table = table();
     if let Some(held) = table.get_mut(&key) {
         return held.frees.push(Box::new(free));

@@ -6,7 +6,7 @@ mod dlpack;
 pub(crate) mod dlpack_abi;
 pub(crate) mod dtypes;
 mod frees;
-mod loan;
+mod keepalive;
 mod numpy;
 mod origin;
 mod producer;
@@ -17,14 +17,16 @@ use tensorlane::Tensor;
 
 use self::{
     array::{Array, numbers},
-    loan::{Export, Hold, Owner},
+    keepalive::{Export, Hold, Owner},
     numpy::Ndarray,
     producer::Producer,
 };
-pub(crate) use self::{frees::watch_forks, loan::Loan, origin::Origin, producer::refuse_by};
+pub(crate) use self::{
+    frees::watch_forks, keepalive::Keepalive, origin::Origin, producer::refuse_by,
+};
 use crate::{
     arguments::CudaStream,
-    error::{Fault, Result, blame, type_name},
+    error::{Fault, Result, in_argument, type_name},
     imported,
 };
 
@@ -131,5 +133,9 @@ fn after(tensor: Tensor, stream: Option<CudaStream>) -> Tensor {
 }
 
 fn unshared(object: &Bound<'_, PyAny>, cause: PyErr) -> Fault {
-    blame(object.py(), format_args!("the {} cannot share its memory", type_name(object)), cause)
+    in_argument(
+        object.py(),
+        format_args!("the {} cannot share its memory", type_name(object)),
+        cause,
+    )
 }

@@ -54,7 +54,7 @@ impl Origin {
         matches!(self.place, Place::Tensor { .. }).then_some(&self.object)
     }
 
-    /// Fails if it has other memory now. A loan keeps the old, so its address is not used again.
+    /// Fails if it has other memory now. A hold keeps the old, so its address is not used again.
     #[inline]
     pub(crate) fn check(&self, py: Python<'_>) -> tensorlane::Result<()> {
         let object = self.object.bind(py);

@@ -24,7 +24,7 @@ class Member:
     attributes: bytes | None = None
 
 
-def take_apart(tensors: list[Any]) -> tuple[list[Any], list[Member]]:
+def flatten(tensors: list[Any]) -> tuple[list[Any], list[Member]]:
     """The arrays to publish, and a member for each tensor."""
     arrays: list[Any] = []
     members: list[Member] = []
@@ -69,7 +69,7 @@ def destinations(
     return outs
 
 
-def put_together(members: list[Member], arrays: list[Any], targets: list[Any] | None) -> list[Any]:
+def unflatten(members: list[Member], arrays: list[Any], targets: list[Any] | None) -> list[Any]:
     """The object's tensors, once the `destinations` have been filled."""
     tensors = []
     used: set[int] = set()

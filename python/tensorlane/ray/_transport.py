@@ -20,7 +20,7 @@ from ray.experimental.rdt import tensor_transport_manager as rdt
 
 from .. import LATEST, Cancelled, Error, Handle, InvalidArgument, Publication, Unavailable, Worker
 from .._directory import Directory
-from ._members import Member, destinations, is_torch, put_together, take_apart
+from ._members import Member, destinations, flatten, is_torch, unflatten
 from ._registration import NAME, Registration
 from ._retries import save_sources, saved_sources
 
@@ -127,7 +127,7 @@ class Transport(rdt.TensorTransportManager):
     def _publish(
         self, worker: Worker, obj_id: str, tensors: list[Any]
     ) -> tuple[_Source, list[Publication]]:
-        arrays, members = take_apart(tensors)
+        arrays, members = flatten(tensors)
         devices = {it.device.type for it in arrays if is_torch(it)}
         if len(devices) > 1:
             raise InvalidArgument(f"Ray needs an object's tensors on one kind of device: {devices}")
@@ -213,7 +213,7 @@ class Transport(rdt.TensorTransportManager):
             with contextlib.suppress(Exception):
                 fetch.handle.wait()
             raise
-        return put_together(fetch.source.members, fetch.tensors, fetch.targets)
+        return unflatten(fetch.source.members, fetch.tensors, fetch.targets)
 
     def refetch(self, obj_id: str, has_come: Callable[[], bool]) -> list[Any] | None:
         """The tensors of an object, from whichever known source has it.

@@ -8,7 +8,7 @@ import threading
 from typing import Any, Protocol
 
 from .. import Error, Handle
-from .._native import Bell
+from .._native import Notifier
 
 
 class _Operation(Protocol):
@@ -20,24 +20,24 @@ class _Operation(Protocol):
 class _Watcher:
     def __init__(self) -> None:
         self.operations: dict[int, _Operation] = {}
-        self.bell = Bell()
+        self.notifier = Notifier()
         self._stop = os.eventfd(0)
         self._thread = threading.Thread(target=self._run, name="tensorlane-torch", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
         poll = select.poll()
-        for descriptor in self.bell.fileno(), self._stop:
+        for descriptor in self.notifier.fileno(), self._stop:
             poll.register(descriptor, select.POLLIN)
         while self._stop not in dict(poll.poll()):
-            for ticket in self.bell.take():
-                self.finish_if_done(ticket)
+            for token in self.notifier.take():
+                self.finish_if_done(token)
 
-    def finish_if_done(self, ticket: int) -> None:
-        operation = self.operations.get(ticket)
+    def finish_if_done(self, token: int) -> None:
+        operation = self.operations.get(token)
         if operation and operation.handle.done():
             operation.finish()
-            self.operations.pop(ticket, None)
+            self.operations.pop(token, None)
 
     def stop(self) -> None:
         os.eventfd_write(self._stop, 1)
@@ -56,13 +56,13 @@ def start() -> None:
 
 def watch(operation: _Operation) -> None:
     """Holds an operation, and finishes it once its handle is done. A finalizer may call this."""
-    watcher, ticket = _watcher, id(operation)
-    if watcher and ticket not in watcher.operations:
+    watcher, token = _watcher, id(operation)
+    if watcher and token not in watcher.operations:
         # A forked child cannot use the handles that it has inherited.
         with contextlib.suppress(Error):
-            watcher.operations[ticket] = operation
-            if operation.handle._watch(watcher.bell, ticket):
-                watcher.finish_if_done(ticket)
+            watcher.operations[token] = operation
+            if operation.handle._watch(watcher.notifier, token):
+                watcher.finish_if_done(token)
 
 
 def forget(operation: _Operation) -> None:

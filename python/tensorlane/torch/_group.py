@@ -13,7 +13,7 @@ from torch.distributed import distributed_c10d
 
 from ._point_to_point import Dispatched, PointToPoint, is_lazy, is_wrapper
 from ._profiling import is_profiling
-from ._rendezvous import meet
+from ._rendezvous import connect_ranks
 from ._work import NAME, Batch, finish_staged_receives, has_staged_receives
 
 
@@ -41,7 +41,7 @@ class Group(dist.ProcessGroup):
         self._inner = [self._collectives]
 
         gloo = self._add_collectives(options, None if isinstance(settings, Mapping) else settings)
-        directory = meet(options, self.settings, lambda: gloo.barrier().wait())
+        directory = connect_ranks(options, self.settings, lambda: gloo.barrier().wait())
         self.worker = directory.worker
         self._plain = PointToPoint(directory, size, options.timeout)
         self._dispatched: Dispatched | None

@@ -90,7 +90,7 @@ class Dispatched:
             self.group._register_backend(torch.device(device), kind, self._backend)
 
     def start(self, call: str, *arguments: Any) -> dist.Work:
-        # The work that torch returns has only `wait`, so the real ones come by the side.
+        # The work that torch returns has only `wait`, so the real ones are passed separately.
         works: list[dist.Work] = []
         self._backend.caller.works = works
         try:

@@ -17,7 +17,9 @@ from .._directory import Directory
 _LONGEST_PAUSE = timedelta(days=1)
 
 
-def meet(options: Any, settings: dict[str, Any], barrier: Callable[[], object]) -> Directory:
+def connect_ranks(
+    options: Any, settings: dict[str, Any], barrier: Callable[[], object]
+) -> Directory:
     """Starts this rank's worker, and learns the address of every other."""
     store, rank, size = options.store, options.group_rank, options.group_size
     store.set(f"host/{rank}", _host_identity())

@@ -1,4 +1,4 @@
-//! The allocator that an array has while it is on loan: its own, but for frees, which wait.
+//! The allocator that an array has while we hold it: its own, except that frees are deferred.
 
 use std::{
     ffi::{CStr, c_void},
@@ -114,7 +114,7 @@ unsafe extern "C" fn calloc(inner: *mut c_void, count: usize, size: usize) -> *m
 unsafe extern "C" fn realloc(inner: *mut c_void, old: *mut c_void, len: usize) -> *mut c_void {
     // SAFETY: as in `malloc`. The copy stays within both allocations.
     unsafe {
-        let Some(old_len) = frees::on_loan(old.addr()) else {
+        let Some(old_len) = frees::held_len(old.addr()) else {
             let inner = &*inner.cast::<Handler>();
             return (inner.realloc)(inner.context, old, len);
         };
@@ -129,8 +129,8 @@ unsafe extern "C" fn realloc(inner: *mut c_void, old: *mut c_void, len: usize) -
 
 unsafe extern "C" fn free(inner: *mut c_void, memory: *mut c_void, len: usize) {
     let (inner, memory) = (inner.expose_provenance(), memory.expose_provenance());
-    // SAFETY: as in `malloc`. A loan ends on a thread that is attached to the interpreter too.
-    frees::when_returned(memory, move || unsafe {
+    // SAFETY: as in `malloc`. A hold ends on a thread that is attached to the interpreter too.
+    frees::when_released(memory, move || unsafe {
         let inner = &*ptr::with_exposed_provenance::<Handler>(inner);
         (inner.free)(inner.context, ptr::with_exposed_provenance_mut(memory), len);
     });

@@ -148,9 +148,9 @@ impl Hold {
     pub(super) fn release(self, py: Python<'_>) {
         let array = self.array.into_bound(py);
         let now = Ndarray(&array);
-        // After a resize, the array's new memory may have loans of its own.
+        // After a resize, the array's new memory may have holds of its own.
         if frees::release(self.start)
-            && (now.address() == self.start || frees::on_loan(now.address()).is_none())
+            && (now.address() == self.start || frees::held_len(now.address()).is_none())
         {
             // SAFETY: as in `hold`.
             unsafe { allocator::restore(py, &mut (*now.fields()).handler) };

@@ -13,9 +13,9 @@ use crate::{error::Result, fork::PerProcess, imported};
 
 #[derive(Default)]
 struct Blocks {
-    /// By address, each with the number of its loans.
+    /// By address, each with the number of its holds.
     held: BTreeMap<usize, (Block, usize)>,
-    /// Those whose storages had let go of them when their loans ended.
+    /// Those whose storages had let go of them when their holds ended.
     orphans: Vec<Block>,
 }
 
@@ -81,9 +81,9 @@ impl Hold {
 
     pub(super) fn release(self, py: Python<'_>) {
         let mut blocks = BLOCKS.get().lock();
-        let Some((block, loans)) = blocks.held.remove(&self.address) else { return };
-        if loans > 1 {
-            blocks.held.insert(self.address, (block, loans - 1));
+        let Some((block, holds)) = blocks.held.remove(&self.address) else { return };
+        if holds > 1 {
+            blocks.held.insert(self.address, (block, holds - 1));
             return;
         }
         drop(blocks);

@@ -1,10 +1,10 @@
 //! Owning a share of the memory of a PyTorch tensor.
 //!
 //! DLPack keeps a tensor alive, but not its memory. `.data =` gives the tensor another storage, and
-//! a resize or `share_memory_` gives the storage other memory, from Python or from C++. So a loan
+//! a resize or `share_memory_` gives the storage other memory, from Python or from C++. So a hold
 //! takes a share of the allocation itself, in whichever way PyTorch cannot tell from the outside:
 //!
-//! | Memory | PyTorch knows it by | So a loan |
+//! | Memory | PyTorch knows it by | So a hold |
 //! |---|---|---|
 //! | Shared between processes | its deleter and its context | maps it again: [`shared`] |
 //! | From the CUDA allocator | its deleter | takes its context: [`cuda`] |
@@ -56,7 +56,7 @@ impl Hold {
         deleter::Hold::new(storage, memory.len()).map(Self::Deleter)
     }
 
-    /// Where the byte that PyTorch has at `address` stays for the time of the loan.
+    /// Where the byte that PyTorch has at `address` stays while it is held.
     pub(super) fn kept_at(&self, address: *mut u8) -> *mut u8 {
         match self {
             Self::Shared(mapping) => mapping.translate(address),

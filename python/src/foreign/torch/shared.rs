@@ -72,7 +72,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         MAPPINGS.get().lock().remove(&self.key);
-        // SAFETY: the mapping is ours, and its last loan has ended.
+        // SAFETY: the mapping is ours, and its last hold has ended.
         unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.ours), self.len) };
     }
 }

@@ -1,11 +1,11 @@
-//! What keeps borrowed memory alive, and gives it back.
+//! Keeping borrowed memory alive, and releasing it.
 
 use std::ptr::NonNull;
 
 use pyo3::{ffi, prelude::*};
 
 use super::{dlpack_abi, numpy, torch};
-use crate::{chores, error::keeping_exception};
+use crate::{deferred, error::keeping_exception};
 
 /// What a library has handed out for an array.
 pub(super) enum Export {
@@ -30,7 +30,7 @@ impl Export {
     }
 }
 
-/// What keeps the memory where an export alone would not.
+/// A share of the allocation, for memory that its library could free despite the export.
 pub(super) enum Hold {
     Array(numpy::Hold),
     Storage(torch::Hold),
@@ -38,24 +38,24 @@ pub(super) enum Hold {
     Export(Export),
 }
 
-/// Giving it back needs the interpreter.
+/// Keeps one borrowed array's memory alive. Releasing it needs the GIL.
 #[derive(Default)]
-pub(crate) struct Loan {
+pub(crate) struct Keepalive {
     pub(super) export: Option<Export>,
     pub(super) hold: Option<Hold>,
 }
 
-// SAFETY: only `repay` touches what a loan points to, and that is attached to the interpreter.
-unsafe impl Send for Loan {}
-// SAFETY: a shared loan offers nothing.
-unsafe impl Sync for Loan {}
+// SAFETY: only `release` touches what a keepalive points to, and that holds the GIL.
+unsafe impl Send for Keepalive {}
+// SAFETY: a shared keepalive offers nothing.
+unsafe impl Sync for Keepalive {}
 
-impl Loan {
-    /// Gives `loans` back. This may run any Python code.
+impl Keepalive {
+    /// Releases `keepalives`. This may run any Python code.
     #[inline]
-    pub(crate) fn repay(loans: impl IntoIterator<Item = Self>, py: Python<'_>) {
+    pub(crate) fn release(keepalives: impl IntoIterator<Item = Self>, py: Python<'_>) {
         let mut any_on_gpu = false;
-        for Self { export, hold } in loans {
+        for Self { export, hold } in keepalives {
             match hold {
                 Some(Hold::Array(hold)) => hold.release(py),
                 Some(Hold::Storage(hold)) => {
@@ -74,18 +74,18 @@ impl Loan {
 }
 
 /// The owner of a borrowed [`Buffer`](tensorlane::Buffer), which any thread may drop.
-pub(super) struct Owner(pub(super) Loan);
+pub(super) struct Owner(pub(super) Keepalive);
 
 impl Owner {
     #[inline]
     pub(super) fn new(export: Export) -> Self {
-        Self(Loan { export: Some(export), hold: None })
+        Self(Keepalive { export: Some(export), hold: None })
     }
 }
 
 impl Drop for Owner {
     #[inline]
     fn drop(&mut self) {
-        chores::defer(std::mem::take(&mut self.0));
+        deferred::defer(std::mem::take(&mut self.0));
     }
 }
