@@ -8,11 +8,12 @@ use crate::table::Label;
 
 /// The program that runs the benchmark. It knows the backends, the plugins and the secret.
 pub trait Environment: Sync {
-    /// The names of the transports that work on this host, best first.
+    /// The names of the transports that work on this host, best first. With `encrypt`, only those
+    /// that send nothing over a network in the clear.
     ///
     /// # Errors
     /// A mistake in the program's own options.
-    fn usable_transports(&self) -> Result<Vec<String>>;
+    fn usable_transports(&self, encrypt: bool) -> Result<Vec<String>>;
 
     /// Starts a worker from the calling thread, whose network namespace it must inherit.
     ///

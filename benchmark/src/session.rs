@@ -69,7 +69,7 @@ fn run_plan(
         // One side asking is enough.
         plan.encrypt |= context.encrypt | control.exchange(&context.encrypt)?;
         let plan = &plan;
-        let mut ours = context.environment.usable_transports()?;
+        let mut ours = context.environment.usable_transports(plan.encrypt)?;
         ours.retain(|name| context.transports.is_empty() || context.transports.contains(name));
         let theirs = control.exchange(&ours)?;
         ours.retain(|name| theirs.contains(name));

@@ -113,9 +113,10 @@ struct Program<'a> {
 }
 
 impl Environment for Program<'_> {
-    fn usable_transports(&self) -> Result<Vec<String>> {
+    fn usable_transports(&self, encrypt: bool) -> Result<Vec<String>> {
         let builder = self.options.builder(benchmark::SENDER);
         let usable = builder.known_transports()?.iter().filter(|it| it.probe().is_ok());
+        let usable = usable.filter(|it| !encrypt || it.is_confidential());
         Ok(usable.map(|it| it.name().to_owned()).collect())
     }
 
