@@ -25,6 +25,8 @@ mod side;
 #[doc(hidden)]
 pub mod subprocess;
 #[doc(hidden)]
+pub mod tiers;
+#[doc(hidden)]
 pub mod usage;
 mod veth;
 
@@ -70,6 +72,7 @@ pub struct Backend {
     configure: Arc<dyn Fn(Builder) -> Builder + Send + Sync>,
     suite: Suite,
     only: String,
+    groups: Option<Vec<tiers::Group>>,
     shrink: usize,
     hang_limit: Duration,
     accelerator: Option<Arc<CreateAccelerator>>,
@@ -94,6 +97,7 @@ impl Backend {
             configure,
             suite: Suite::Standard,
             only: String::new(),
+            groups: None,
             shrink: 1,
             hang_limit: Duration::from_secs(180),
             accelerator: None,
@@ -152,8 +156,12 @@ pub fn run_with(backends: &[Backend], more: Vec<Trial>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let (mut trials, mut last) = (Vec::new(), Vec::new());
     for (backend, case) in backends.iter().flat_map(|it| repeat(it.clone()).zip(it.cases())) {
-        let (name, skip_reason) =
-            (format!("{}::{}", backend.label, case.name), case.skip_reason(&backend));
+        let name = format!("{}::{}", backend.label, case.name);
+        if !backend.selects(case.name) {
+            trials.push(tiers::left_out(&name));
+            continue;
+        }
+        let skip_reason = case.skip_reason(&backend);
         let name =
             skip_reason.as_ref().map_or(name.clone(), |why| format!("{name} (skipped: {why})"));
         let mut check: Box<dyn FnOnce() -> _ + Send> = Box::new(move || backend.check(case.name));

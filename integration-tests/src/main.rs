@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::Parser;
-use integration_tests::{Backend, Suite, Verdict, serve};
+use integration_tests::{Backend, Suite, Verdict, serve, tiers::Group};
 
 /// Checks that a transport keeps every promise of tensorlane.
 #[derive(Parser)]
@@ -31,16 +31,20 @@ struct Arguments {
     /// Divide large sizes and counts by this, for a slow machine
     #[arg(long, value_name = "FACTOR", default_value = "1")]
     shrink: usize,
+    /// For `scripts/test`: skip the cases of other groups; repeatable
+    #[arg(long = "group", hide = true)]
+    groups: Vec<Group>,
 }
 
 fn main() -> ExitCode {
-    let Arguments { transport, plugins, json, suite, only, shrink } = Arguments::parse();
+    let Arguments { transport, plugins, json, suite, only, shrink, groups } = Arguments::parse();
     let configure = move |builder| {
         // SAFETY: the user has asked for these libraries to be run.
         plugins.iter().fold(builder, |it: tensorlane::Builder, path| unsafe { it.plugin(path) })
     };
     let backend = Backend::new("backend", &transport, configure.clone());
     let backend = backend.suite(suite).only(&only).shrink(shrink);
+    let backend = if groups.is_empty() { backend } else { backend.groups(&groups) };
     serve(std::slice::from_ref(&backend));
 
     let names: Vec<_> = backend.case_names().collect();

@@ -56,6 +56,9 @@ impl Backend {
         let Some(case) = cases::find(name) else {
             return Verdict::Failed(format!("there is no case {name}"));
         };
+        if !self.selects(name) {
+            return Verdict::Skipped("not in this tier".into());
+        }
         if let Some(why) = case.skip_reason(self) {
             return Verdict::Skipped(why);
         }

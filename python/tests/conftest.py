@@ -16,6 +16,16 @@ PATIENCE = 60
 SMALL, LARGE = 16, 1 << 20
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked `long`")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("long") and not config.getoption("--long"):
+            item.add_marker(pytest.mark.skip(reason="slow; scripts/test --long runs it"))
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

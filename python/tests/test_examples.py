@@ -30,7 +30,13 @@ def test_the_manual_has_samples():
 
 
 @pytest.mark.usefixtures("only_loopback")
-@pytest.mark.parametrize("number", range(len(SAMPLES)))
+@pytest.mark.parametrize(
+    "number",
+    [
+        pytest.param(number, marks=pytest.mark.long) if "import ray" in sample else number
+        for number, sample in enumerate(SAMPLES)
+    ],
+)
 def test_a_sample_of_the_manual_runs(start, tmp_path, number):
     sample, path = SAMPLES[number], tmp_path / "sample.py"
     path.write_text(sample)

@@ -216,6 +216,7 @@ def test_a_published_module_may_change_its_dtype(pair, swap, monkeypatch):
     assert net(torch.ones(2000).half()).dtype == torch.half
 
 
+@pytest.mark.long
 def test_fsdp_reshards_what_is_published_and_carries_on(python, only_loopback):
     text = """
         import torch, torch.distributed as dist

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 
 import tensorlane as tl
 
@@ -19,7 +18,11 @@ with tl.Worker("trainer") as worker:
 
 
 @pytest.mark.usefixtures("only_loopback")
+@pytest.mark.long
 def test_fetched_weights_give_identical_logits(python):
+    # Here, so that a run which skips this test does not wait for the import.
+    import transformers
+
     trainer = python(TRAINER)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer("One, two, three, four,", return_tensors="pt")

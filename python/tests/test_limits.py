@@ -27,6 +27,7 @@ HUGE = {
 }
 
 
+@pytest.mark.long
 def test_a_huge_input_is_refused_with_little_memory_to_spare(python):
     text = f"""
         import collections, itertools, resource

@@ -152,6 +152,7 @@ def test_an_abort_that_overtakes_its_transfer_ends_only_that_one(source):
     assert transport.recv_multiple_tensors(reference.hex(), metadata, other)[0].tolist() == [0, 1]
 
 
+@pytest.mark.long
 def test_a_dead_source_fails_the_reader_and_does_not_kill_it(reader):
     doomed = Actor.remote()
     reference = doomed.make.remote(LARGE)
@@ -169,6 +170,7 @@ def restart(actor):
     eventually(lambda: get(actor.pid.remote()) != pid)
 
 
+@pytest.mark.long
 def test_an_actor_that_is_restarted_is_a_source_and_a_reader_again(source, reader):
     phoenix = Actor.options(max_restarts=-1, max_task_retries=-1).remote()
     kept, lost = source.make.remote(LARGE), phoenix.make.remote(LARGE)
@@ -189,6 +191,7 @@ def test_an_actor_that_is_restarted_is_a_source_and_a_reader_again(source, reade
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.long
 def test_a_task_that_ray_retries_gets_its_argument_again(source, tmp_path, asynchronous):
     class Flaky:
         def check(self, made):
@@ -210,6 +213,7 @@ def test_a_task_that_ray_retries_gets_its_argument_again(source, tmp_path, async
     assert ray.get(result, timeout=50) == (2, [0, 1, 2])
 
 
+@pytest.mark.long
 def test_processes_that_ray_never_tells_of_the_transport_can_use_it(source, reader):
     @ray.remote(num_cpus=0, max_calls=1)
     def borrow(references):
@@ -240,6 +244,7 @@ def test_processes_that_ray_never_tells_of_the_transport_can_use_it(source, read
     assert get(controller.create.remote([Child])) == [0, 1]
 
 
+@pytest.mark.long
 def test_a_source_may_be_paused_for_longer_than_the_usual_limits(source, reader):
     assert get(reader.check.remote(source.make.remote(1)))
     reference, pid = source.make.remote(LARGE), get(source.pid.remote())
@@ -310,6 +315,7 @@ def test_a_worker_without_the_clusters_secret_is_refused(cluster):
             stranger.route(worker.name)
 
 
+@pytest.mark.long
 def test_numpy_arrays_and_settings_reach_the_actors(only_loopback, python):
     text = """
         import tempfile, ray, tensorlane.ray

@@ -36,14 +36,18 @@ def like_gloo(only_loopback):
     parent.end()
 
 
+CASES = re.findall(r"^@case\b.*\ndef (\w+)", (HERE / "ranks/like_gloo.py").read_text(), re.M)
+
+
 @pytest.mark.parametrize(
-    "case", re.findall(r"^@case\b.*\ndef (\w+)", (HERE / "ranks/like_gloo.py").read_text(), re.M)
+    "case", [pytest.param(it, marks=pytest.mark.long) if "paused" in it else it for it in CASES]
 )
 def test_as_on_gloo(like_gloo, case):
     like_gloo.say(case)
     assert like_gloo.line() == f"{case} passed", like_gloo.log
 
 
+@pytest.mark.long
 def test_the_point_to_point_tests_of_torchs_own_suite_pass(start):
     chosen = [f"-k{it}" for it in ("send", "recv", "monitored_barrier", "backend")]
     suite = start(sys.executable, HERE / "ranks/torch_suite.py", "tensorlane", *chosen)
@@ -52,6 +56,7 @@ def test_the_point_to_point_tests_of_torchs_own_suite_pass(start):
     assert int(ran) - int(skipped) >= 19
 
 
+@pytest.mark.long
 def test_the_pipeline_example_has_the_same_losses_as_on_gloo(torchrun):
     ours = torchrun(2, HERE / "ranks/counted_pipeline.py")
     assert ours == torchrun(2, HERE.parent / "examples/pipeline.py", "gloo")

@@ -4,6 +4,7 @@ use integration_tests::{
     Backend,
     DeviceRoute::{self, Direct, Staged},
     cuda::Gpu,
+    tiers::Group::{DataPath, Engine, Transport},
 };
 
 /// The second process uses GPU `other`, and both have these values set in the stand-in.
@@ -23,12 +24,16 @@ fn backend(
 
 pub fn backends() -> Vec<Backend> {
     let cannot_reach = Staged("it cannot reach GPU memory");
-    vec![
+    let main = [
         backend("tcp", ("tcp", 0), &[], cannot_reach),
-        backend("quic_old_driver", ("quic", 1), &[("version", 11_070)], cannot_reach),
         backend("ipc", ("shm", 0), &[("host_backed", 1)], Direct),
+    ];
+    let variants = [
+        backend("quic_old_driver", ("quic", 1), &[("version", 11_070)], cannot_reach),
         backend("ipc_two_gpus", ("shm", 1), &[], Direct),
         backend("ipc_not_exported", ("shm", 0), &[("pooled", 1)], Staged("has no IPC handle")),
         backend("ipc_not_opened", ("shm", 1), &[("peer_access", 0)], Staged("cannot be opened")),
-    ]
+    ];
+    let main = main.map(|it| it.by_tier(&[], &[DataPath, Transport, Engine]));
+    main.into_iter().chain(variants.map(|it| it.by_tier(&[], &[DataPath]))).collect()
 }

@@ -1,4 +1,6 @@
 //! The conformance kit on every built-in transport that needs no fabric, and the kit's own tests.
+//!
+//! `TENSORLANE_TEST_TIER` chooses how much runs: `quick`, `default` or `long`.
 
 mod broken_devices;
 mod broken_transports;
@@ -7,14 +9,20 @@ mod cuda;
 
 use std::{process::ExitCode, sync::Arc};
 
-use integration_tests::{Backend, Suite};
-use tensorlane::{Quic, Shm, Tcp, transport::Transport};
+use integration_tests::{
+    Backend, Suite,
+    tiers::{
+        Group::{DataPath, Engine, Transport},
+        Tier,
+    },
+};
+use tensorlane::{Quic, Shm, Tcp, transport};
 
 fn plain(label: &str, transport: &str) -> Backend {
     Backend::new(label, transport, |builder| builder)
 }
 
-fn with<T: Transport>(label: &str, create: fn() -> T) -> Backend {
+fn with<T: transport::Transport>(label: &str, create: fn() -> T) -> Backend {
     Backend::new(label, create().name(), move |builder| builder.transport(Arc::new(create())))
 }
 
@@ -26,25 +34,26 @@ fn ucx(label: &str, tls: &'static str) -> Backend {
 }
 
 fn standard() -> Vec<Backend> {
+    let (all, variant) = (&[DataPath, Transport, Engine], &[DataPath]);
     vec![
-        plain("tcp", "tcp"),
-        with("tcp_copied", || Tcp::default().splice(false).lanes(3)),
-        Backend::new("tls", "tcp", |builder| builder.encrypt(true)),
-        plain("shm", "shm"),
-        with("shm_ring", || Shm::default().cross_memory_attach(false)),
-        plain("quic", "quic"),
+        plain("tcp", "tcp").by_tier(&[DataPath, Engine], all),
+        with("tcp_copied", || Tcp::default().splice(false).lanes(3)).by_tier(&[], variant),
+        Backend::new("tls", "tcp", |builder| builder.encrypt(true)).by_tier(&[], variant),
+        plain("shm", "shm").by_tier(&[DataPath], all),
+        with("shm_ring", || Shm::default().cross_memory_attach(false)).by_tier(&[], variant),
+        plain("quic", "quic").by_tier(&[], &[DataPath, Transport]),
         #[cfg(feature = "ucx")]
-        ucx("ucx_shm", "sm"),
+        ucx("ucx_shm", "sm").by_tier(&[], &[DataPath, Transport]),
         #[cfg(feature = "ucx")]
-        ucx("ucx_shm_copied", "posix"),
+        ucx("ucx_shm_copied", "posix").by_tier(&[], variant),
         #[cfg(feature = "ucx")]
-        ucx("ucx_tcp", "tcp"),
+        ucx("ucx_tcp", "tcp").by_tier(&[], variant),
     ]
 }
 
 /// The longer suites, on one variant of each transport.
 fn faults() -> Vec<Backend> {
-    vec![
+    let backends = [
         plain("host::tcp", "tcp").suite(Suite::Host),
         plain("host::shm", "shm").suite(Suite::Host),
         plain("host::quic", "quic").suite(Suite::Host),
@@ -57,7 +66,8 @@ fn faults() -> Vec<Backend> {
         plain("network::quic", "quic").suite(Suite::Network),
         #[cfg(feature = "ucx")]
         ucx("network::ucx_tcp", "tcp").suite(Suite::Network),
-    ]
+    ];
+    backends.map(|backend| backend.by_tier(&[], &[])).into()
 }
 
 fn main() -> ExitCode {
@@ -71,5 +81,6 @@ fn main() -> ExitCode {
     let broken = [broken_devices::backends(), broken_transports::backends()].concat();
     integration_tests::serve(&[backends.clone(), broken].concat());
     let more = [broken_devices::trials(), broken_transports::trials()];
-    integration_tests::run_with(&backends, more.into_iter().flatten().collect())
+    let more = more.into_iter().flatten().map(|trial| Tier::Long.require(trial));
+    integration_tests::run_with(&backends, more.collect())
 }

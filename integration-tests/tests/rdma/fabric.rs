@@ -5,7 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::{assert_pattern, assert_same, blank, bytes, eventually, has_landed};
+use integration_tests::{
+    data::{assert_pattern, assert_same, blank, bytes, eventually, has_landed},
+    tiers::Tier,
+};
 use libtest_mimic::Trial;
 use tensorlane::{
     Code, Delivery, Handle, Rdma, Tensor, Value,
@@ -27,10 +30,14 @@ pub fn trials() -> Vec<Trial> {
     ];
     for (label, mode) in MODES {
         let name = format!("{label}::a_link_set_down_in_mid_transfer");
-        trials.push(guest_trial(&format!("{name}_fails_both_sides_and_heals"), move || down(mode)));
-        trials.push(guest_trial(&format!("{name}_falls_back_to_tcp_and_returns"), move || {
-            down_with_tcp(mode)
-        }));
+        let tier = if mode == Direction::Push { Tier::Default } else { Tier::Long };
+        let link_down = [
+            guest_trial(&format!("{name}_fails_both_sides_and_heals"), move || down(mode)),
+            guest_trial(&format!("{name}_falls_back_to_tcp_and_returns"), move || {
+                down_with_tcp(mode)
+            }),
+        ];
+        trials.extend(link_down.map(|trial| tier.require(trial)));
     }
     trials
 }

@@ -11,8 +11,11 @@ mod paths;
 
 use std::{env, process::ExitCode, sync::Arc};
 
-use integration_tests::Backend;
-use libtest_mimic::Trial;
+use integration_tests::{
+    Backend,
+    tiers::Group::{DataPath, Transport},
+};
+use libtest_mimic::{Arguments, Trial};
 use tensorlane::{Rdma, transport::Direction};
 
 /// The device of each of two workers.
@@ -55,9 +58,17 @@ fn backend(label: &str, mode: Direction) -> Backend {
 }
 
 fn main() -> ExitCode {
+    if env::var_os("TENSORLANE_TEST_RDMA").is_none() {
+        let name = "rdma (skipped: it needs verbs devices; scripts/test-rdma runs it)";
+        let skipped = trial(name, || drop(devices())).with_ignored_flag(true);
+        return libtest_mimic::run(&Arguments::from_args(), vec![skipped]).exit_code();
+    }
     cuda_stand_in::install().set("dma_buf", 1);
-    let backends =
-        [&MODES.map(|(label, mode)| backend(label, mode))[..], &devices::backends()].concat();
+    let mut backends = vec![
+        backend("pull", Direction::Pull).by_tier(&[], &[DataPath]),
+        backend("push", Direction::Push).by_tier(&[], &[DataPath, Transport]),
+    ];
+    backends.extend(devices::backends().map(|backend| backend.by_tier(&[], &[DataPath])));
     let more = [
         paths::trials,
         memory::trials,

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::{assert_pattern, assert_same, blank, bytes, tensor};
+use integration_tests::{
+    data::{assert_pattern, assert_same, blank, bytes, tensor},
+    tiers::Tier,
+};
 use libtest_mimic::Trial;
 use tensorlane::{
     Bundle, Code, DType, DeviceId, Rdma, Tensor, Value, block_on, transport::Direction,
@@ -23,7 +26,8 @@ pub fn trials() -> Vec<Trial> {
         trial("a_warm_edge_takes_one_request_and_one_write", warm_edge),
         trial("the_mode_is_what_either_side_says_or_else_push_unless_there_is_a_gpu", modes),
         trial("a_changed_form_is_asked_for_again", changed_form),
-        trial("a_short_queue_holds_senders_back_and_loses_nothing", short_queue),
+        Tier::Long
+            .require(trial("a_short_queue_holds_senders_back_and_loses_nothing", short_queue)),
         trial("without_spinning_no_message_waits_for_a_timer", no_lost_wake),
     ];
     trials.extend(both_ways(

@@ -21,6 +21,7 @@ fn assert_all(values: Vec<f64>, range: std::ops::Range<f64>) {
 }
 
 #[test]
+#[ignore = "slow; scripts/test --long runs it"]
 fn ten_times_the_keys_or_members_take_at_most_twelve_times_the_memory() {
     let figures = bench("shm", &["keys", "members"]);
     assert_all(figures("keys_memory"), 2.0..12.0);
@@ -28,6 +29,7 @@ fn ten_times_the_keys_or_members_take_at_most_twelve_times_the_memory() {
 }
 
 #[test]
+#[ignore = "slow; scripts/test --long runs it"]
 fn among_64_workers_an_idle_peer_takes_no_thread_and_under_a_mebibyte() {
     let figures = bench("shm", &["mesh"]);
     assert_eq!(figures("mesh_threads"), [0.0, 0.0]);
@@ -35,11 +37,13 @@ fn among_64_workers_an_idle_peer_takes_no_thread_and_under_a_mebibyte() {
 }
 
 #[test]
+#[ignore = "slow; scripts/test --long runs it"]
 fn a_publisher_holds_no_copy_for_its_readers() {
     assert_all(bench("tcp", &["readers"])("readers_memory"), 0.0..16.0);
 }
 
 #[test]
+#[ignore = "slow; scripts/test --long runs it"]
 fn many_pages_and_round_trips_under_load_are_timed() {
     let figures = bench("tcp", &["pages", "mixed", "busy"]);
     for figure in ["pages_share", "sparse_share", "mixed_p99", "mixed_bulk", "busy_p50"] {
