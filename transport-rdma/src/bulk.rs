@@ -19,10 +19,10 @@ use transport_core::{
 use crate::{
     card::Place,
     descriptor::{Descriptor, Extent, Share},
-    pins::{Held, Pinner, Pins, addresses},
+    pins::{Held, Pinner, Pins, addresses, hull},
     rail::{RELEASED, Rail},
-    registry::hull,
-    verbs::{Registration, Window},
+    registration::Registration,
+    verbs::Window,
 };
 
 /// A card takes about as long for a request as for this many bytes, so shorter runs are packed.
@@ -40,7 +40,7 @@ pub(crate) struct Bulk {
 }
 
 /// For each rail, the ranges that get a key each.
-type Spans = Vec<Vec<(Arc<Registration>, Range<usize>)>>;
+type Spans = Vec<Vec<(Registration, Range<usize>)>>;
 
 impl Bulk {
     fn device(&self, id: &DeviceId) -> Option<&Arc<dyn Device>> {
@@ -142,7 +142,8 @@ impl MemoryManager for Bulk {
 
     fn max_staged(&self) -> usize {
         // A quarter of the limit, for the sixteen slots that a worker stages through, on every rail.
-        let each = self.pinner.registry.lockable.map(|limit| limit / 64 / self.rails.len());
+        let each =
+            self.pinner.registrar.locked_memory_limit().map(|limit| limit / 64 / self.rails.len());
         each.map_or(usize::MAX, |each| (each & !4095).max(4096))
     }
 
@@ -151,7 +152,7 @@ impl MemoryManager for Bulk {
     }
 
     async fn failure(&self) -> Error {
-        select_all(self.rails.iter().map(|rail| Box::pin(rail.fault.tripped()))).await.0
+        select_all(self.rails.iter().map(|rail| Box::pin(rail.failure.wait()))).await.0
     }
 
     fn register(&self, buffer: &Buffer) -> Result<()> {
@@ -186,9 +187,8 @@ impl MemoryManager for Bulk {
         let ticket = ticket.ok_or_else(|| Error::unavailable("the link has run out of tickets"))?;
         let pins = self.pinner.pin(&region, true).await?;
         let (mut extents, spans) = self.lay_out(&region, &pins, ticket);
-        let windows = |spans: &Vec<(Arc<Registration>, _)>| {
-            spans.iter().filter(|it| it.0.access.windows).count()
-        };
+        let windows =
+            |spans: &Vec<(Registration, _)>| spans.iter().filter(|it| it.0.access.windows).count();
         let count = spans.iter().map(windows).sum::<usize>().min(MAX_WINDOWS);
         let permit = self.windows.clone().acquire_many_owned(count as u32).await;
         let device = self.device_of(&region);
@@ -262,7 +262,7 @@ impl Exposure for Open {
 
     fn pulled(&mut self) -> Result<()> {
         self.done = true;
-        self.rails.iter().try_for_each(|(rail, _)| rail.fault.check())
+        self.rails.iter().try_for_each(|(rail, _)| rail.failure.check())
     }
 }
 

@@ -35,7 +35,7 @@ pub struct CardStats {
 
 pub(crate) struct Card {
     pub(crate) nic: Arc<Nic>,
-    /// Its slot among a buffer's attachments.
+    /// Its domain in the registration cache.
     pub(crate) id: u64,
     pub(crate) place: Place,
     pub(crate) stats: Mutex<CardStats>,

@@ -15,14 +15,14 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use transport_core::{
     Code, Error, Result,
-    transport::{Direction, Link, MemoryManager, Pairing, blocking},
+    transport::{Direction, FirstError, Link, MemoryManager, Pairing, blocking},
 };
 
 use crate::{
     Fabric,
     bulk::{Bulk, MAX_WINDOWS},
     card::Card,
-    fault::Ends,
+    closed,
     frames::{Frames, MAX_SLOTS},
     options::Number,
     pins::Pinner,
@@ -55,11 +55,21 @@ struct Plan {
     text: String,
 }
 
+/// Stops the task of a rail or of the frames when dropped, which destroys its queue pairs.
+#[derive(Default)]
+struct CloseOnDrop(FirstError);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.set(closed());
+    }
+}
+
 struct RdmaLink {
     frames: Arc<Frames>,
     bulk: Arc<Bulk>,
     detail: String,
-    _ends: Vec<Ends>,
+    _closers: Vec<CloseOnDrop>,
 }
 
 pub(crate) async fn connect(
@@ -70,7 +80,7 @@ pub(crate) async fn connect(
     let offered = blocking(&runtime, move || ports::offer(&ours.cards, &ours.options)).await?;
     let (cards, ports): (Vec<_>, Vec<_>) = offered.into_iter().unzip();
     let depth = fabric.options.get(Number::QueueDepth) as usize;
-    let tight = fabric.registry.lockable.is_some_and(|limit| limit < TIGHT);
+    let tight = fabric.registrar.locked_memory_limit().is_some_and(|limit| limit < TIGHT);
     let suits_push = pairing.devices().is_empty() && ports.iter().all(|port| port.has_windows);
     let pushes = fabric.options.mode.map(|mode| mode == Direction::Push);
     let ours = Hello {
@@ -83,16 +93,17 @@ pub(crate) async fn connect(
     let direction = direction(&ours, &theirs)?;
     let plans = plans(&fabric, &cards, [&ours, &theirs], (direction, pairing.is_dialer()))?;
 
-    let (mut plans, rails, mut ends): (Vec<_>, Vec<_>, Vec<_>) =
+    let (mut plans, rails, mut closers): (Vec<_>, Vec<_>, Vec<_>) =
         lay_rails(pairing, plans, direction).await?.into_iter().collect();
     let detail = Vec::from_iter(plans.iter().map(|plan| plan.text.as_str())).join(" and ");
     let (Plan { card, course, .. }, slots) =
         (plans.swap_remove(0), ours.slots.min(theirs.slots).max(2));
-    let (registry, way, end) = (fabric.registry.clone(), course.clone(), Ends::default());
-    let fault = end.0.clone();
-    ends.push(end);
+    let (registrar, way, closer) =
+        (fabric.registrar.clone(), course.clone(), CloseOnDrop::default());
+    let failure = closer.0.clone();
+    closers.push(closer);
     let frames =
-        blocking(&runtime, move || Frames::new(&card, &way, slots, (&registry, &fault))).await;
+        blocking(&runtime, move || Frames::new(&card, &way, slots, (&registrar, &failure))).await;
     let frames = Arc::new(frames?);
     let (peer, unconnected) = (pairing.exchange_message(&frames.id()).await?, frames.clone());
     let failed = |cause| Error::io("cannot connect the queue pair", cause);
@@ -100,15 +111,20 @@ pub(crate) async fn connect(
     tokio::spawn(frames.clone().watch());
 
     let cards = rails.iter().map(|rail: &Arc<Rail>| rail.card.clone()).collect();
-    let (registry, devices) = (fabric.registry.clone(), pairing.devices().into());
+    let (registrar, devices) = (fabric.registrar.clone(), pairing.devices().into());
     let bulk = Arc::new(Bulk {
         rails,
-        pinner: Pinner { registry, cards, devices, direction },
+        pinner: Pinner { registrar, cards, devices, direction },
         windows: Arc::new(Semaphore::new(MAX_WINDOWS)),
         tickets: 0.into(),
     });
     let mode = if direction == Direction::Push { "push" } else { "pull" };
-    Ok(Arc::new(RdmaLink { frames, bulk, detail: format!("{mode} over {detail}"), _ends: ends }))
+    Ok(Arc::new(RdmaLink {
+        frames,
+        bulk,
+        detail: format!("{mode} over {detail}"),
+        _closers: closers,
+    }))
 }
 
 fn direction(ours: &Hello, theirs: &Hello) -> Result<Direction> {
@@ -176,12 +192,12 @@ async fn lay_rails(
     pairing: &mut Pairing<'_>,
     plans: Vec<Plan>,
     direction: Direction,
-) -> Result<Vec<(Plan, Arc<Rail>, Ends)>> {
+) -> Result<Vec<(Plan, Arc<Rail>, CloseOnDrop)>> {
     let runtime = pairing.bulk_runtime().clone();
     let link_limit = pairing.settings().link_limit();
     let patience = (link_limit / 8).min(Duration::from_secs(1));
-    let trials = Vec::from_iter(plans.iter().map(|_| Ends::default()));
-    let make = plans.iter().zip(&trials).map(|(plan, Ends(own))| {
+    let trials = Vec::from_iter(plans.iter().map(|_| CloseOnDrop::default()));
+    let make = plans.iter().zip(&trials).map(|(plan, CloseOnDrop(own))| {
         let (card, course, sizes) = (plan.card.clone(), plan.course.clone(), plan.sizes);
         let (own, bulk) = (own.clone(), runtime.clone());
         blocking(&runtime, move || {

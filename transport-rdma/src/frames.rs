@@ -10,15 +10,17 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use transport_core::{Buffer, Error, Result};
+use transport_core::{
+    Buffer, Error, Result,
+    transport::{FirstError, Registered},
+};
 
 use crate::{
+    broken,
     card::Card,
-    fault::Fault,
-    registry::Registry,
+    registration::Registrar,
     verbs::{
-        Access, Capacity, CompletionQueue, Course, QueueId, QueuePair, Registration, Request,
-        Segment,
+        Capacity, CompletionQueue, Course, MemoryRegion, QueueId, QueuePair, Request, Segment,
     },
 };
 
@@ -34,13 +36,13 @@ pub(crate) struct Frames {
     state: Mutex<State>,
     completions: Arc<CompletionQueue>,
     card: Arc<Card>,
-    fault: Fault,
+    failure: FirstError,
 }
 
 struct State {
     // Declared first, so that the card has let go before the memory does.
     pair: QueuePair,
-    registration: Registration,
+    registration: Registered<MemoryRegion>,
     /// `slots` to send from, and then those to receive in.
     memory: Buffer,
     slots: usize,
@@ -62,14 +64,11 @@ impl Frames {
         card: &Arc<Card>,
         course: &Course,
         slots: usize,
-        (registry, fault): (&Registry, &Fault),
+        (registrar, failure): (&Registrar, &FirstError),
     ) -> Result<Self> {
         let failed = |cause| Error::io(format_args!("no queue on {}", card.nic.name), cause);
         let memory = Buffer::zeroed((2 * slots + SPARE) * SLOT)?;
-        let addresses = memory.address().addr()..memory.address().addr() + memory.len();
-        let access = Access { local_write: true, windows: false, remote_read: false };
-        let registration = registry
-            .squeeze_in(memory.len(), || Registration::new(&card.nic, addresses.clone(), access))?;
+        let registration = registrar.register_local(&card.nic, &memory)?;
         let depth = slots + SPARE;
         let completions = CompletionQueue::new(&card.nic, 2 * depth).map_err(failed)?;
         let capacity = Capacity { sends: depth, receives: depth, segments: 1, inline_bytes: 220 };
@@ -88,7 +87,7 @@ impl Frames {
             armed: None,
         };
         (slots..slots + depth).try_for_each(|slot| state.expect(slot))?;
-        Ok(Self { state: state.into(), completions, card: card.clone(), fault: fault.clone() })
+        Ok(Self { state: state.into(), completions, card: card.clone(), failure: failure.clone() })
     }
 
     pub(crate) fn id(&self) -> QueueId {
@@ -113,8 +112,8 @@ impl Frames {
             Ok(())
         };
         tokio::select! {
-            why = self.completions.on_events(handle) => drop(self.fault.trip(&why)),
-            _ = self.fault.tripped() => {}
+            why = self.completions.on_events(handle) => drop(self.failure.set(broken(why))),
+            _ = self.failure.wait() => {}
         }
         wake();
     }
@@ -126,9 +125,9 @@ impl Frames {
             state.writer = Some(cx.waker().clone());
             return Poll::Pending;
         }
-        self.fault.check()?;
+        self.failure.check()?;
         let len = frames.len().min(SLOT);
-        state.send(&frames[..len]).map_err(|why| self.fault.trip(&why))?;
+        state.send(&frames[..len]).map_err(|why| self.failure.set(broken(why)))?;
         self.card.stats.lock().frame_bytes += len as u64;
         Poll::Ready(Ok(len))
     }
@@ -149,7 +148,7 @@ impl Frames {
         }
         let (len, outcome) = state.read(buffer);
         // These bytes are good all the same, and the next call tells of the failure.
-        outcome.map_err(|why| self.fault.trip(&why)).ok();
+        outcome.map_err(|why| self.failure.set(broken(why))).ok();
         Poll::Ready(Ok(len))
     }
 
@@ -164,12 +163,12 @@ impl Frames {
             }
             let sends_too = state.sending[0] == state.slots || state.sending[1] == SPARE;
             if !arm || state.armed >= Some(sends_too) {
-                return self.fault.check().map(|()| false);
+                return self.failure.check().map(|()| false);
             }
             self.completions.arm(sends_too)?;
             state.armed = Some(sends_too);
         };
-        let outcome = attempt().map_err(|why| self.fault.trip(&why));
+        let outcome = attempt().map_err(|why| self.failure.set(broken(why)));
         // One side may have taken in what the other waits for.
         if state.credit > 0 && state.sending[0] < state.slots {
             state.writer.take().into_iter().for_each(Waker::wake);

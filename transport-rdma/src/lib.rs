@@ -17,14 +17,12 @@ mod bulk;
 mod card;
 mod connect;
 mod descriptor;
-mod fault;
 mod frames;
-mod locked_memory;
 mod options;
 mod pins;
 mod ports;
 mod rail;
-mod registry;
+mod registration;
 mod send_queue;
 mod verbs;
 
@@ -43,7 +41,7 @@ pub use self::descriptor::fuzz;
 use self::{
     card::Card,
     options::{Given, Number, Options},
-    registry::{DEFAULT_CACHE_BYTES, Registry},
+    registration::{DEFAULT_CACHE_BYTES, Registrar},
     verbs::Nic,
 };
 
@@ -61,7 +59,7 @@ pub struct Rdma {
 struct Fabric {
     options: Options,
     cards: Vec<Arc<Card>>,
-    registry: Arc<Registry>,
+    registrar: Arc<Registrar>,
 }
 
 macro_rules! numbers {
@@ -162,8 +160,8 @@ impl Fabric {
             tracing::warn!(target: "tensorlane", remedy, "a fork may corrupt RDMA transfers here");
         }
         cards.sort_by(|a, b| a.nic.name.cmp(&b.nic.name));
-        let registry = Registry::new(options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES));
-        Ok(Self { options, cards, registry })
+        let registrar = Registrar::new(options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES));
+        Ok(Self { options, cards, registrar: Arc::new(registrar) })
     }
 }
 
@@ -192,4 +190,13 @@ impl Transport for Rdma {
     async fn connect(&self, pairing: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
         connect::connect(self.fabric()?, pairing).await
     }
+}
+
+/// `why` as the failure of a link, which the engine then replaces.
+fn broken(why: Error) -> Error {
+    Error::unavailable(why.message())
+}
+
+fn closed() -> Error {
+    Error::unavailable("the link has closed")
 }

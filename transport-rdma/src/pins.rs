@@ -5,19 +5,18 @@ use std::{collections::HashMap, ops::Range, sync::Arc};
 use tokio::{runtime::Handle, sync::OwnedSemaphorePermit};
 use transport_core::{
     Buffer, Device, Region, Result, Run,
-    transport::{Direction, blocking},
+    transport::{Direction, RegistrationRequest, blocking},
 };
 
 use crate::{
     card::Card,
-    registry::{Need, Registry, hull},
-    verbs::Registration,
+    registration::{Need, Registrar, Registration},
 };
 
 /// Registers memory with the cards of one link.
 #[derive(Clone)]
 pub(crate) struct Pinner {
-    pub(crate) registry: Arc<Registry>,
+    pub(crate) registrar: Arc<Registrar>,
     /// By rail.
     pub(crate) cards: Arc<[Arc<Card>]>,
     pub(crate) devices: Arc<[Arc<dyn Device>]>,
@@ -25,7 +24,7 @@ pub(crate) struct Pinner {
 }
 
 /// By buffer, and then by rail.
-pub(crate) struct Pins(HashMap<BufferId, Vec<Arc<Registration>>>);
+pub(crate) struct Pins(HashMap<BufferId, Vec<Registration>>);
 
 /// Memory that a card may be using. Fields drop in order.
 pub(crate) struct Held {
@@ -73,6 +72,11 @@ pub(crate) fn addresses(run: &Run<'_>) -> Range<usize> {
     run.address().expose_provenance()..run.address().addr() + run.len
 }
 
+/// The smallest range that covers both.
+pub(crate) fn hull(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.min(b.start)..a.end.max(b.end)
+}
+
 impl Pinner {
     /// `is_source` is for memory that is, or may come to be, the source of a transfer.
     fn needs(
@@ -81,11 +85,15 @@ impl Pinner {
         addresses: Range<usize>,
         [is_source, is_staging]: [bool; 2],
     ) -> Vec<Need> {
-        let served = self.direction == Direction::Pull && is_source;
-        let advertised = self.direction == Direction::Push && buffer.is_writable();
+        let peer_reads = self.direction == Direction::Pull && is_source;
+        let peer_writes = self.direction == Direction::Push && buffer.is_writable();
         let need = |card: &Arc<Card>| {
-            let (card, buffer, addresses) = (card.clone(), buffer.clone(), addresses.clone());
-            Need { card, buffer, addresses, served, advertised, is_staging }
+            let mut request = RegistrationRequest::whole(buffer);
+            (request.addresses, request.domain) = (addresses.clone(), card.id);
+            // Staging has no fallback, and its slots can be registered again if they are evicted.
+            request.is_forced = is_staging;
+            request.is_pool &= !is_staging;
+            Need { card: card.clone(), request, peer_reads, peer_writes }
         };
         self.cards.iter().map(need).collect()
     }
@@ -94,10 +102,12 @@ impl Pinner {
     pub(crate) fn pin_pool(&self, pool: &Buffer) -> Result<()> {
         let whole = pool.address().expose_provenance()..pool.address().addr() + pool.len();
         let needs = self.needs(pool, whole, [true, false]);
-        needs.iter().try_for_each(|need| self.registry.ensure(need, &self.devices).map(drop))
+        needs
+            .iter()
+            .try_for_each(|need| self.registrar.find_or_register(need, &self.devices).map(drop))
     }
 
-    /// What the engine never asked to have admitted is its staging.
+    /// `is_staging` is for memory that did not go through `admit`: only the engine's staging skips it.
     pub(crate) async fn pin(&self, region: &Region, is_staging: bool) -> Result<Pins> {
         let mut used = HashMap::<_, (&Buffer, Range<usize>)>::new();
         for run in region.runs() {
@@ -109,34 +119,31 @@ impl Pinner {
             .into_values()
             .map(|(buffer, all)| self.needs(buffer, all, [is_source, is_staging]));
         let needs = Vec::from_iter(needs.flatten());
-        if let Ok(found) = Pins::of(&needs, |need| self.registry.find(need).ok_or(())) {
+        if let Ok(found) = Pins::of(&needs, |need| self.registrar.find(need).ok_or(())) {
             return Ok(found);
         }
         // This holds the buffers but not the region, so a cancel does not wait for it.
-        let Self { registry, devices, .. } = self.clone();
-        let register = move || Pins::of(&needs, |need| registry.ensure(need, &devices));
+        let Self { registrar, devices, .. } = self.clone();
+        let register = move || Pins::of(&needs, |need| registrar.find_or_register(need, &devices));
         blocking(&Handle::current(), register).await
     }
 }
 
 impl Pins {
-    fn of<E>(
-        needs: &[Need],
-        meet: impl Fn(&Need) -> Result<Arc<Registration>, E>,
-    ) -> Result<Self, E> {
+    fn of<E>(needs: &[Need], get: impl Fn(&Need) -> Result<Registration, E>) -> Result<Self, E> {
         let mut pins = HashMap::<_, Vec<_>>::new();
         for need in needs {
-            pins.entry(id(&need.buffer)).or_default().push(meet(need)?);
+            pins.entry(id(&need.request.buffer)).or_default().push(get(need)?);
         }
         Ok(Self(pins))
     }
 
     /// By rail, for one of the region's buffers.
-    pub(crate) fn of_buffer(&self, buffer: &Buffer) -> &[Arc<Registration>] {
+    pub(crate) fn of_buffer(&self, buffer: &Buffer) -> &[Registration] {
         &self.0[&id(buffer)]
     }
 
-    pub(crate) fn all(&self) -> impl Iterator<Item = &Arc<Registration>> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Registration> {
         self.0.values().flatten()
     }
 }

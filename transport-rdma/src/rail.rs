@@ -18,14 +18,19 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::oneshot};
-use transport_core::{Error, Result, transport::Direction};
+use transport_core::{
+    Error, Result,
+    transport::{Direction, FirstError},
+};
 
 use crate::{
+    broken,
     card::Card,
-    fault::Fault,
+    closed,
     pins::Held,
+    registration::Registration,
     send_queue::{Job, SendQueue},
-    verbs::{Capacity, CompletionQueue, Course, QueueId, QueuePair, Registration, Request, Window},
+    verbs::{Capacity, CompletionQueue, Course, QueueId, QueuePair, Request, Window},
 };
 
 /// How long a stopped transfer may go on writing to a destination, whose receive waits for that.
@@ -47,7 +52,7 @@ pub(crate) struct Rail {
     /// `None` once the link has ended, and the card has let go of everything.
     state: Mutex<Option<State>>,
     completions: Arc<CompletionQueue>,
-    pub(crate) fault: Fault,
+    pub(crate) failure: FirstError,
     runtime: Handle,
     link_limit: Duration,
 }
@@ -88,7 +93,7 @@ impl Rail {
         card: &Arc<Card>,
         (course, direction): (&Course, Direction),
         [depth, window, max_message]: [usize; 3],
-        (fault, runtime, link_limit): (Fault, Handle, Duration),
+        (failure, runtime, link_limit): (FirstError, Handle, Duration),
     ) -> Result<Self> {
         let failed = |cause| Error::io(format_args!("no queue on {}", card.nic.name), cause);
         let (attributes, receives) = (&card.nic.attributes, depth.min(128));
@@ -111,7 +116,7 @@ impl Rail {
             limits: (max_message.min(window / 4).max(1), segments),
             state: Mutex::new(Some(state)),
             completions,
-            fault,
+            failure,
             runtime,
             link_limit,
         })
@@ -134,12 +139,12 @@ impl Rail {
     fn with<T>(&self, change: impl FnOnce(&mut State, &mut Litter) -> Result<T>) -> Result<T> {
         let mut litter = Litter::default();
         let outcome = self.state.lock().as_mut().map(|state| {
-            self.fault.check()?;
+            self.failure.check()?;
             let changed = change(state, &mut litter)?;
             state.passive.pump().and_then(|()| state.active.pump()).map(|()| changed)
         });
-        let outcome = outcome.unwrap_or_else(|| Err(self.fault.close()));
-        let outcome = outcome.map_err(|why| self.fault.trip(&why));
+        let outcome = outcome.unwrap_or_else(|| Err(closed()));
+        let outcome = outcome.map_err(|why| self.failure.set(broken(why)));
         for job in litter.0.into_iter().filter(|job| !job.is_cut) {
             if let Kept::Awaited { done, _held, .. } = job.kept {
                 drop(_held);
@@ -161,8 +166,8 @@ impl Rail {
             Ok(())
         };
         tokio::select! {
-            why = self.completions.on_events(handle) => drop(self.fault.trip(&why)),
-            _ = self.fault.tripped() => {}
+            why = self.completions.on_events(handle) => drop(self.failure.set(broken(why))),
+            _ = self.failure.wait() => {}
         }
         let state = self.state.lock().take();
         drop(state);
@@ -204,8 +209,8 @@ impl Rail {
 
     pub(crate) async fn outcome(&self, news: oneshot::Receiver<()>) -> Result<()> {
         match news.await {
-            Ok(()) => self.fault.check(),
-            Err(_) => Err(self.fault.tripped().await),
+            Ok(()) => self.failure.check(),
+            Err(_) => Err(self.failure.wait().await),
         }
     }
 
@@ -230,7 +235,7 @@ impl Rail {
     pub(crate) fn open(
         &self,
         ticket: u32,
-        spans: &[(Arc<Registration>, Range<usize>)],
+        spans: &[(Registration, Range<usize>)],
         held: &Arc<Held>,
     ) -> Result<(Vec<u32>, [oneshot::Receiver<()>; 2])> {
         let ((done, bound), (landed, has_landed)) = (oneshot::channel(), oneshot::channel());

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     os::fd::OwnedFd,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -17,10 +17,10 @@ use tokio::{
     sync::{mpsc, watch},
     time::sleep,
 };
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::task::AbortOnDropHandle;
 use transport_core::{
     Buffer, Code, CopyRegistry, Error, Region, Result, async_trait,
-    transport::{Direction, Exposure, MemoryManager},
+    transport::{Direction, Exposure, FirstError, MemoryManager},
 };
 
 use crate::{
@@ -60,8 +60,7 @@ struct Shared {
     mapped: Mapped,
     slots: Slots,
     copies: Arc<dyn CopyRegistry>,
-    failure: OnceLock<Error>,
-    failed: CancellationToken,
+    failure: FirstError,
 }
 
 impl Bulk {
@@ -78,19 +77,14 @@ impl Bulk {
         // SAFETY: an `OwnedFd` stays open.
         let socket = unsafe { AsyncFd::register(socket) }.map_err(broken)?;
         let (outbox, outgoing) = mpsc::unbounded_channel();
-        let (exposed, sent, mapped, failure, failed) = Default::default();
-        let shared =
-            Arc::new(Shared { outbox, exposed, sent, mapped, slots, copies, failure, failed });
+        let (exposed, sent, mapped, failure) = Default::default();
+        let shared = Arc::new(Shared { outbox, exposed, sent, mapped, slots, copies, failure });
         let serving = shared.clone();
         let _service = AbortOnDropHandle::new(tokio::spawn(async move {
             let (asked, batches) = watch::channel(None);
             let (reading, filling) = (serving.read(&socket, asked), serving.fill(batches));
-            if let Err(error) =
-                tokio::try_join!(reading, filling, write(&socket, outgoing, &serving.sent))
-            {
-                let _ = serving.failure.set(broken(error.message()));
-            }
-            serving.failed.cancel();
+            let ended = tokio::try_join!(reading, filling, write(&socket, outgoing, &serving.sent));
+            serving.failure.set(broken(ended.as_ref().err().map_or("it closed", Error::message)));
         }));
         Ok(Arc::new(Self {
             shared,
@@ -105,10 +99,11 @@ impl Bulk {
 
     /// Runs `work`, unless the socket that it may be waiting on fails.
     async fn while_linked<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = self.shared.failed.run_until_cancelled(work).await;
-        match outcome {
-            Some(outcome) => outcome,
-            None => Err(self.failure().await),
+        self.shared.failure.check()?;
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            error = self.shared.failure.wait() => Err(error),
         }
     }
 
@@ -230,8 +225,7 @@ impl MemoryManager for Bulk {
     }
 
     async fn failure(&self) -> Error {
-        self.shared.failed.cancelled().await;
-        self.shared.failure.get().cloned().unwrap_or_else(|| broken("it closed"))
+        self.shared.failure.wait().await
     }
 
     fn mixes_types(&self) -> bool {

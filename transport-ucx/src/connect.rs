@@ -63,13 +63,14 @@ pub(crate) async fn connect(
     }
     let (scope, closer) = (Scope::new(pairing.local_addr().ip(), near)?, runtime.clone());
     let opening = installation.clone();
-    let context = blocking(&runtime, move || opening.context(&scope)).await?;
+    let registrar = blocking(&runtime, move || opening.registrar(&scope)).await?;
     // Workers listen for anybody, so neither side has any while the other still opens its devices.
     pairing.exchange(&[]).await?;
-    let (context, frames, bulk) = blocking(&runtime, move || {
+    let context = registrar.context().clone();
+    let (frames, bulk) = blocking(&runtime, move || {
         let frames = End::open(&context, Role::Frames, &closer)?;
         let bulk = End::open(&context, Role::Bulk, &closer)?;
-        Ok((context, frames, bulk))
+        Ok((frames, bulk))
     })
     .await?;
 
@@ -87,7 +88,7 @@ pub(crate) async fn connect(
 
     let fenced = ours.only_reads && theirs.only_reads;
     let reads = fenced && lanes.iter().any(|lane| lane.reads);
-    let registrar = Some(context).filter(|_| lanes.iter().any(|it| it.resource.is_fabric()));
+    let registrar = Some(registrar).filter(|_| lanes.iter().any(|it| it.resource.is_fabric()));
     let memory =
         Arc::new(Bulk::start(registrar, bulk_port, Ways { fenced, reads }, spin, &runtime));
     let link = Frames::start(frames_port, memory.clone(), describe(&lanes, fenced));

@@ -5,7 +5,7 @@
 
 use std::{
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll},
@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::{
     Error, Result,
-    transport::{Link, MemoryManager},
+    transport::{FirstError, Link, MemoryManager},
 };
 
 use crate::{broken, bulk::Bulk, port::Port, ucp::Worker};
@@ -45,7 +45,7 @@ struct Shared {
     nudge: Notify,
     reader: AtomicWaker,
     writer: AtomicWaker,
-    failure: OnceLock<Error>,
+    failure: FirstError,
 }
 
 enum Turn {
@@ -71,7 +71,7 @@ impl Frames {
 
 impl Shared {
     fn fail(&self, error: Error) -> Error {
-        let error = self.failure.get_or_init(|| broken(error.message())).clone();
+        let error = self.failure.set(broken(error.message()));
         self.reader.wake();
         self.writer.wake();
         error
@@ -79,10 +79,8 @@ impl Shared {
 
     #[inline]
     fn check(&self, worker: &mut Worker) -> Result<()> {
-        match self.failure.get() {
-            Some(error) => Err(error.clone()),
-            None => worker.check().map_err(|error| self.fail(error)),
-        }
+        self.failure.check()?;
+        worker.check().map_err(|error| self.fail(error))
     }
 
     /// Makes room for what has been sent, and says whether anything has.

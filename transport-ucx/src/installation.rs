@@ -12,7 +12,7 @@ use crate::{
     confine::Scope,
     restriction,
     settings::{self, Options},
-    ucp::{Context, Library, Resource, without_attach},
+    ucp::{Context, Library, Registrar, Resource, without_attach},
 };
 
 /// UCX's transports that cannot carry messages to another process, by how their names start.
@@ -26,7 +26,7 @@ pub(crate) struct Installation {
     /// Whether it keeps to what is safe without being asked for.
     pub(crate) is_restricted: bool,
     survey: OnceLock<Result<Survey>>,
-    contexts: Mutex<HashMap<Scope, Arc<Context>>>,
+    contexts: Mutex<HashMap<Scope, Arc<Registrar>>>,
 }
 
 pub(crate) struct Survey {
@@ -78,7 +78,8 @@ impl Installation {
         }
     }
 
-    pub(crate) fn context(&self, scope: &Scope) -> Result<Arc<Context>> {
+    /// The context for `scope`, with its registrations. The first call opens it.
+    pub(crate) fn registrar(&self, scope: &Scope) -> Result<Arc<Registrar>> {
         let (survey, mut contexts) = (self.survey()?, self.contexts.lock());
         if let Some(context) = contexts.get(scope) {
             return Ok(context.clone());
@@ -102,7 +103,7 @@ impl Installation {
             check_usable(&resources).map(|()| context)
         };
         let context = open().map_err(|error| self.explain(error.context(scope)))?;
-        Ok(contexts.entry(scope.clone()).or_insert(Arc::new(context)).clone())
+        Ok(contexts.entry(scope.clone()).or_insert(Arc::new(Registrar::new(context))).clone())
     }
 }
 

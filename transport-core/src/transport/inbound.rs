@@ -6,9 +6,9 @@ use async_trait::async_trait;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 
-use super::Exposure;
+use super::{Exposure, FirstError};
 use crate::{Error, Region, Result};
 
 /// What goes before the bytes of a chunk: the destination, and the place in it. It has a checksum,
@@ -69,7 +69,7 @@ pub struct Inbound(Arc<Mutex<Table>>);
 struct Table {
     next_ticket: u64,
     open: HashMap<u64, Destination>,
-    broken: watch::Sender<Option<Error>>,
+    failure: FirstError,
 }
 
 struct Destination {
@@ -86,7 +86,7 @@ impl Inbound {
     /// The one given to [`fail`](Self::fail), if any.
     pub fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {
         let mut table = self.0.lock();
-        table.broken.borrow().clone().map_or(Ok(()), Err)?;
+        table.failure.check()?;
         table.next_ticket += 1;
         let (ticket, missing, (filled, done)) =
             (table.next_ticket, region.len(), oneshot::channel());
@@ -117,16 +117,15 @@ impl Inbound {
 
     /// Implements [`MemoryManager::failure`](super::MemoryManager::failure).
     pub async fn failure(&self) -> Error {
-        let mut broken = self.0.lock().broken.subscribe();
-        let error = broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
-        error.unwrap_or_else(|| Error::unavailable("the link closed"))
+        let failure = self.0.lock().failure.clone();
+        failure.wait().await
     }
 
     /// Fails every exposure, present and future, because a stream broke.
     pub fn fail(&self, error: Error) {
         let open = {
             let mut table = self.0.lock();
-            table.broken.send_modify(|first| _ = first.get_or_insert_with(|| error.clone()));
+            table.failure.set(error.clone());
             std::mem::take(&mut table.open)
         };
         for destination in open.into_values() {

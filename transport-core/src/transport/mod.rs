@@ -4,12 +4,29 @@
 //! A backend knows nothing of keys, steps or dtypes, and needs no retries, heartbeats or
 //! acknowledgements of its own: when anything goes wrong it returns an error, and the engine
 //! connects again and replays what was lost.
+//!
+//! The built-in backends are made of these parts, and use nothing that a plugin cannot:
+//!
+//! | Job | Use |
+//! |---|---|
+//! | Make a link of a byte stream | [`StreamLink`] |
+//! | Receive pushed chunks into their destinations | [`Inbound`] |
+//! | Report why a link broke | [`FirstError`] |
+//! | Keep memory registered between transfers | [`RegistrationCache`] |
+//! | Stay within the limit on locked memory | [`LockedMemory`] |
+//! | Block, or copy on several cores | [`blocking`], [`spread`], [`offer_core`] |
+//! | Make a region of a peer's list of runs | [`views_of_runs`] |
+//! | Copy memory that something else may be writing | [`copy_racy`] |
+//! | Decide what to trust | [`Counterpart`], [`trusted_variable`], [`is_privileged`] |
 
 mod blocking;
 mod environment;
+mod first_error;
 mod inbound;
+mod locked_memory;
 mod memory;
 mod pairing;
+mod registration;
 mod runs;
 mod scheduler;
 mod spread;
@@ -26,9 +43,12 @@ use async_trait::async_trait;
 pub use self::{
     blocking::blocking,
     environment::{is_privileged, trusted_variable},
+    first_error::FirstError,
     inbound::{Chunk, Inbound, Landing},
+    locked_memory::LockedMemory,
     memory::{Direction, Exposure, MemoryManager, Pushed},
     pairing::{Handshake, Pairing, Terms},
+    registration::{Registered, RegistrationCache, RegistrationRequest},
     runs::views_of_runs,
     scheduler::offer_core,
     spread::spread,

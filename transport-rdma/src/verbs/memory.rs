@@ -12,13 +12,12 @@ use std::{
 use rdma_sys::*;
 
 use super::{Nic, Request, Segment, made};
-use crate::locked_memory::Locked;
 
 /// Lets the card reorder its writes to memory, without which PCIe holds a fast one back. Only
 /// completions tell us that bytes have come, so no order is relied on.
 const RELAXED_ORDERING: u32 = 1 << 20;
 
-/// What a [`Registration`] allows. None lets a peer write.
+/// What a [`MemoryRegion`] allows. None lets a peer write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Access {
     pub(crate) local_write: bool,
@@ -39,21 +38,19 @@ impl Access {
 
 /// Pinned memory that a card can reach, under its addresses in this process. By itself this touches
 /// nothing: whoever posts a request on it must keep the memory alive.
-pub(crate) struct Registration {
+pub(crate) struct MemoryRegion {
     pub(super) region: NonNull<ibv_mr>,
     pub(crate) addresses: Range<usize>,
     pub(crate) access: Access,
-    /// Set for host memory.
-    pub(crate) locked: Option<Locked>,
     nic: Arc<Nic>,
 }
 
 // SAFETY: the region's fields never change, and it may be deregistered on any thread.
-unsafe impl Send for Registration {}
+unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
-unsafe impl Sync for Registration {}
+unsafe impl Sync for MemoryRegion {}
 
-impl Registration {
+impl MemoryRegion {
     /// Host memory, or device memory that a peer-memory module knows.
     pub(crate) fn new(nic: &Arc<Nic>, addresses: Range<usize>, access: Access) -> io::Result<Self> {
         let (domain, start, len) = (nic.domain.as_ptr(), addresses.start, addresses.len());
@@ -61,7 +58,7 @@ impl Registration {
         let region = made(unsafe {
             (nic.verbs.ibv_reg_mr_iova2)(domain, start as _, len, start as u64, access.flags())
         })?;
-        Ok(Self { region, addresses, access, locked: None, nic: nic.clone() })
+        Ok(Self { region, addresses, access, nic: nic.clone() })
     }
 
     /// Device memory that starts `offset` bytes into a dma-buf. It cannot have windows.
@@ -81,10 +78,10 @@ impl Registration {
             let register = register.map_err(|_| io::ErrorKind::Unsupported)?;
             register(domain, offset, len, start, file.as_raw_fd(), access.flags() as c_int)
         })?;
-        Ok(Self { region, addresses, access, locked: None, nic: nic.clone() })
+        Ok(Self { region, addresses, access, nic: nic.clone() })
     }
 
-    pub(crate) fn covers(&self, addresses: &Range<usize>) -> bool {
+    fn covers(&self, addresses: &Range<usize>) -> bool {
         self.addresses.start <= addresses.start && addresses.end <= self.addresses.end
     }
 
@@ -102,7 +99,7 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: requests and bound windows keep their registration.
         unsafe { (self.nic.verbs.ibv_dereg_mr)(self.region.as_ptr()) };
@@ -135,7 +132,7 @@ impl Window {
     /// The request that binds it under a new key, and that key.
     pub(crate) fn bind(
         &mut self,
-        memory: &Registration,
+        memory: &MemoryRegion,
         addresses: &Range<usize>,
         writable: bool,
     ) -> (Request, u32) {

@@ -22,7 +22,7 @@ use transport_core::{Code, Error, Result};
 
 pub(crate) use self::{
     completions::CompletionQueue,
-    memory::{Access, Registration, Window},
+    memory::{Access, MemoryRegion, Window},
     nic::{Gid, Nic, Port},
     queue_pair::{Capacity, Course, QueueId, QueuePair},
     request::{Request, Segment},

@@ -37,7 +37,7 @@ use self::{
     cuts::Cuts,
     pump::{Command, Job, Pump},
 };
-use crate::{broken, port::Port, ucp::Context};
+use crate::{broken, port::Port, ucp::Registrar};
 
 /// A run gets a message to itself from this length on, if that saves a copy on both sides, or if
 /// it saves only the sender's.
@@ -80,8 +80,8 @@ impl Refusals {
 }
 
 pub(crate) struct Bulk {
-    /// The worker's context, if its memory has to be registered.
-    registrar: Option<Arc<Context>>,
+    /// Set on a fabric, where memory has to be registered.
+    registrar: Option<Arc<Registrar>>,
     ways: Ways,
     inbound: Inbound,
     refusals: Refusals,
@@ -92,7 +92,7 @@ pub(crate) struct Bulk {
 
 impl Bulk {
     pub(crate) fn start(
-        registrar: Option<Arc<Context>>,
+        registrar: Option<Arc<Registrar>>,
         port: Port,
         ways: Ways,
         spin: Duration,
@@ -131,7 +131,7 @@ impl MemoryManager for Bulk {
     }
 
     fn register(&self, buffer: &Buffer) -> Result<()> {
-        self.registrar.iter().try_for_each(|context| context.register(buffer))
+        self.registrar.iter().try_for_each(|registrar| registrar.register_pool(buffer))
     }
 
     async fn admit(&self, region: &Region) -> Result<()> {

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     broken,
     port::Port,
-    ucp::{Context, Memory, Offer, Worker},
+    ucp::{Memory, Offer, Registrar, Worker},
 };
 
 /// Transfers take turns by the piece. A cancel waits for no more than the window.
@@ -75,7 +75,7 @@ impl Job {
         &mut self,
         worker: &mut Worker,
         tag: u64,
-        registrar: Option<&Arc<Context>>,
+        registrar: Option<&Registrar>,
         reads: bool,
     ) -> Result<usize> {
         let (at, [ours, theirs]) = (self.offered, &mut self.cuts);
@@ -118,7 +118,7 @@ pub(super) struct Pump {
     inbound: Inbound,
     refusals: Refusals,
     reads: bool,
-    registrar: Option<Arc<Context>>,
+    registrar: Option<Arc<Registrar>>,
     jobs: HashMap<u64, Job>,
     /// The jobs that have more to offer.
     turns: VecDeque<u64>,
@@ -134,7 +134,7 @@ impl Pump {
         inbound: Inbound,
         refusals: Refusals,
         reads: bool,
-        registrar: Option<Arc<Context>>,
+        registrar: Option<Arc<Registrar>>,
     ) -> Self {
         let (jobs, turns, next_tag, outgoing, outgoing_bytes, incoming) = Default::default();
         Self {
@@ -248,7 +248,7 @@ impl Pump {
     fn offer(&mut self, worker: &mut Worker, id: u64) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         self.next_tag += 1;
-        match job.offer(worker, self.next_tag, self.registrar.as_ref(), self.reads) {
+        match job.offer(worker, self.next_tag, self.registrar.as_deref(), self.reads) {
             Ok(len) => {
                 self.outgoing.insert(self.next_tag, (id, len));
                 self.outgoing_bytes += len;
@@ -288,7 +288,7 @@ impl Pump {
         let Some(landing) = self.inbound.land(chunk)? else { return Ok(None) };
         let region = landing.region();
         let direct = self.reads && readable == 1 || !region.is_host();
-        let memory = match direct.then(|| Memory::destination(region, self.registrar.as_ref())) {
+        let memory = match direct.then(|| Memory::destination(region, self.registrar.as_deref())) {
             Some(Err(error)) if !region.is_host() => {
                 self.refusals.report(ticket, error);
                 return Ok(None);

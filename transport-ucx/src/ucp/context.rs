@@ -2,7 +2,6 @@
 
 use std::{ffi::CString, ptr};
 
-use parking_lot::Mutex;
 use transport_core::{DeviceType, Error, Result};
 use ucx_sys as sys;
 
@@ -10,7 +9,6 @@ use super::{
     Library, Resource,
     library::{OLDEST, unless_exiting},
     log, memory, printed,
-    registration::Kept,
 };
 
 pub(crate) struct Context {
@@ -18,7 +16,6 @@ pub(crate) struct Context {
     pub(super) handle: sys::ucp_context_h,
     /// The datatype of [`Memory::packed`](super::Memory::packed).
     pub(super) packed: Option<sys::ucp_datatype_t>,
-    pub(super) kept: Mutex<Kept>,
 }
 
 // SAFETY: it is created with `mt_workers_shared`, which has UCX lock it.
@@ -69,7 +66,7 @@ impl Context {
         // SAFETY: a context keeps a copy.
         unless_exiting(|| unsafe { ucp.ucp_config_release(config) });
         started?;
-        let mut context = Self { library, handle, packed: None, kept: Mutex::default() };
+        let mut context = Self { library, handle, packed: None };
         let mut packed = 0;
         // SAFETY: the table is complete and static.
         library.call("create a datatype", || unsafe {
@@ -102,9 +99,8 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        self.unmap_all();
         let ucp = &self.library.ucp;
-        // SAFETY: its workers and their requests each held an `Arc`, so they are gone.
+        // SAFETY: its workers, their requests and its memory handles each held an `Arc`, so they are gone.
         let clean_up = || unsafe {
             self.packed.into_iter().for_each(|packed| ucp.ucp_dt_destroy(packed));
             ucp.ucp_cleanup(self.handle);

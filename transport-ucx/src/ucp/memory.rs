@@ -1,15 +1,12 @@
 //! The memory of one request, and how it is described to UCX.
 
-use std::{ffi::c_void, slice, sync::Arc};
+use std::{ffi::c_void, slice};
 
-use parking_lot::{Mutex, MutexGuard};
-use transport_core::{Buffer, DeviceType, Region, Result};
+use parking_lot::Mutex;
+use transport_core::{Buffer, DeviceType, Region, Result, transport::LockedMemory};
 use ucx_sys as sys;
 
-use super::{
-    Context,
-    registration::{Registration, is_limited, turn_to_pin},
-};
+use super::registration::{Registrar, Registration};
 
 const ACCELERATORS: [(DeviceType, sys::ucs_memory_type_t); 1] =
     [(DeviceType::new("GPU"), sys::UCS_MEMORY_TYPE_CUDA)];
@@ -60,9 +57,9 @@ impl Memory {
     /// Gives UCX the address, for its zero-copy protocols. `None` unless `region` is one run of a
     /// kind that UCX knows.
     ///
-    /// On a fabric, `registrar` is the context of the worker. UCX aborts the process if it cannot
+    /// On a fabric, `registrar` is that of the worker's context. UCX aborts the process if it cannot
     /// register a piece, so this fails unless the memory is registered first.
-    fn direct(region: &Region, registrar: Option<&Arc<Context>>) -> Result<Option<Self>> {
+    fn direct(region: &Region, registrar: Option<&Registrar>) -> Result<Option<Self>> {
         let run = region.runs().next().filter(|run| run.len == region.len());
         let Some((memory_type, run)) = run.and_then(|run| Some((memory_type_of(run.buffer)?, run)))
         else {
@@ -81,11 +78,11 @@ impl Memory {
     /// A [direct](Self::direct) source, for a peer that `reads` or for one that does not.
     pub(crate) fn source(
         region: &Region,
-        registrar: Option<&Arc<Context>>,
+        registrar: Option<&Registrar>,
         reads: bool,
     ) -> Result<Option<Self>> {
         // Unless it is read, UCX registers it again when the peer answers, and may find no room.
-        if registrar.is_some() && !reads && region.is_host() && is_limited() {
+        if registrar.is_some() && !reads && region.is_host() && LockedMemory::may_be_limited() {
             return Ok(None);
         }
         Self::direct(region, registrar)
@@ -95,24 +92,24 @@ impl Memory {
     /// and makes another, so under a limit this also holds the room for that.
     pub(crate) fn destination(
         region: &Region,
-        registrar: Option<&Arc<Context>>,
+        registrar: Option<&Registrar>,
     ) -> Result<Option<Self>> {
         let mut memory = Self::direct(region, registrar)?;
         if let Some(Self(Kind::Direct { room, .. })) = &mut memory
-            && let Some((context, run)) = registrar.zip(region.runs().next())
-            && is_limited()
+            && let Some((registrar, run)) = registrar.zip(region.runs().next())
+            && LockedMemory::may_be_limited()
         {
-            *room = Some(context.register_run(&run)?);
+            *room = Some(registrar.register_run(&run)?);
         }
         Ok(memory)
     }
 
     /// Frees the room that a destination holds. No other link takes it while the result lives.
-    pub(super) fn make_room(&mut self) -> Option<MutexGuard<'static, ()>> {
+    pub(super) fn make_room(&mut self) -> Option<impl Sized + use<>> {
         let Kind::Direct { room, .. } = &mut self.0 else { return None };
-        let (room, turn) = (room.take()?, turn_to_pin());
+        let (room, pinning) = (room.take()?, LockedMemory::pinning_lock());
         drop(room);
-        Some(turn)
+        Some(pinning)
     }
 
     /// UCX never learns the address, and has us copy each fragment between the region and its own
@@ -170,7 +167,7 @@ impl Memory {
         };
         if let Kind::Direct { registration: Some(registration), .. } = &self.0 {
             parameters.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
-            parameters.memh = registration.handle();
+            parameters.memh = registration.raw();
         }
         (buffer.cast_mut().cast(), count, parameters)
     }

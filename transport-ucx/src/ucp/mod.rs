@@ -21,6 +21,7 @@ pub(crate) use self::{
     mail::Offer,
     memory::Memory,
     ptrace::without_attach,
+    registration::Registrar,
     resource::{Lane, Resource},
     worker::{Role, Worker},
 };

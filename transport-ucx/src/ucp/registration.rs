@@ -1,158 +1,123 @@
-//! Registrations that end with their buffer or with their context, whichever goes first.
+//! Registering memory with a context, through core's cache.
 //!
 //! UCX's own cache is turned off. It goes by address, and misses an allocator that maps memory
 //! without the C library, so a fabric then reads the pages that used to be there.
 
 use std::{
-    collections::HashMap,
+    ops::Range,
     ptr,
-    sync::{Arc, Weak},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
 };
 
-use parking_lot::{Mutex, MutexGuard};
-use rustix::process::{Resource, getrlimit};
-use transport_core::{Buffer, Error, Result, Run};
+use transport_core::{
+    Buffer, Error, Result, Run,
+    transport::{LockedMemory, Registered, RegistrationCache, RegistrationRequest},
+};
 use ucx_sys as sys;
 
 use super::{Context, library::unless_exiting, log, memory::memory_type_of};
 
-/// Past this, memory that was not registered by the user is registered piece by piece.
-const MAX_UNASKED: usize = 4 << 30;
-
-/// Whether registering may fail for want of room, even where it has just succeeded.
-pub(super) fn is_limited() -> bool {
-    getrlimit(Resource::Memlock).current.is_some()
-}
-
-/// Keeps this process's other links from taking what room there is under the limit.
-pub(super) fn turn_to_pin() -> MutexGuard<'static, ()> {
-    static PINNING: Mutex<()> = Mutex::new(());
-    PINNING.lock()
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Handle(sys::ucp_mem_h);
-
-// SAFETY: UCX only reads the handle until it is unmapped, and the context locks itself.
-unsafe impl Send for Handle {}
-// SAFETY: as above.
-unsafe impl Sync for Handle {}
-
-/// The whole buffers that a context has registered.
-#[derive(Default)]
-pub(super) struct Kept {
-    /// Each with its share of `unasked`.
-    handles: HashMap<Handle, usize>,
-    /// The bytes that are registered without the user having asked for it.
-    unasked: usize,
-}
-
-/// What a buffer has of one context. It does not keep that open.
-struct Claim {
-    context: Weak<Context>,
-    handle: Option<Handle>,
-    /// Whether registering all of it has failed. Only [`Context::register`] tries again.
-    refused: bool,
-}
-
-/// The attachment of a buffer.
-#[derive(Default)]
-struct Claims(Mutex<Vec<Claim>>);
+/// Past this, memory that is not a registered pool is registered piece by piece.
+const CACHE_BYTES: usize = 4 << 30;
 
 /// What a request holds, together with the buffer.
-pub(super) struct Registration {
+pub(super) type Registration = Arc<Registered<MemoryHandle>>;
+
+/// Memory that is mapped into a context until this drops.
+pub(super) struct MemoryHandle {
     context: Arc<Context>,
-    handle: Handle,
-    /// Whether it is of one piece and ends with this, or the buffer's.
-    owned: bool,
+    raw: sys::ucp_mem_h,
 }
 
-impl Registration {
-    pub(super) fn handle(&self) -> sys::ucp_mem_h {
-        self.handle.0
+// SAFETY: UCX only reads the handle until it is unmapped, and the context locks itself.
+unsafe impl Send for MemoryHandle {}
+// SAFETY: as above.
+unsafe impl Sync for MemoryHandle {}
+
+/// A context and its cached registrations. They end with their buffer or with this, whichever goes
+/// first, so a pool does not keep the context open.
+pub(crate) struct Registrar {
+    /// Its slot among a buffer's attachments.
+    id: u64,
+    cache: RegistrationCache<MemoryHandle>,
+    context: Arc<Context>,
+}
+
+/// A buffer's attachment: whether registering all of it has failed. Only
+/// [`Registrar::register_pool`] then tries again.
+#[derive(Default)]
+struct HasFailed(AtomicBool);
+
+impl Registrar {
+    pub(crate) fn new(context: Context) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let cache = RegistrationCache::new(CACHE_BYTES, usize::MAX);
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), cache, context: Arc::new(context) }
     }
-}
 
-impl Context {
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
     /// Keeps `buffer` registered while both live.
-    pub(crate) fn register(self: &Arc<Self>, buffer: &Buffer) -> Result<()> {
+    pub(crate) fn register_pool(&self, buffer: &Buffer) -> Result<()> {
         // UCX registers for writing, which read-only pages refuse.
         if buffer.is_empty() || !buffer.is_writable() {
             return Ok(());
         }
-        self.with_claim(buffer, |claim| match claim.handle {
-            Some(_) => Ok(()),
-            None => self.keep(claim, buffer, 0),
-        })?
+        self.register_whole(buffer, true).map(drop)
     }
 
     /// A registration that covers `run`: its buffer's if there is one, and else its own.
-    pub(super) fn registration(
-        self: &Arc<Self>,
-        run: &Run<'_>,
-        transfer_len: usize,
-    ) -> Result<Registration> {
-        match self.whole(run.buffer, transfer_len) {
-            Some(handle) => Ok(Registration { context: self.clone(), handle, owned: false }),
-            None => self.register_run(run),
+    pub(super) fn registration(&self, run: &Run<'_>, transfer_len: usize) -> Result<Registration> {
+        self.whole(run.buffer, transfer_len).map_or_else(|| self.register_run(run), Ok)
+    }
+
+    /// A new registration of just `run`, which is not cached.
+    pub(super) fn register_run(&self, run: &Run<'_>) -> Result<Registration> {
+        let start = run.address().expose_provenance();
+        let map = |addresses| MemoryHandle::new(&self.context, run.buffer, addresses);
+        self.cache.register_uncached(run.buffer, start..start + run.len, map).map(Arc::new)
+    }
+
+    /// The registration of all of `buffer`. One is made for a pool, or if the transfer is at least
+    /// half as large as the buffer and the cache has room.
+    fn whole(&self, buffer: &Buffer, transfer_len: usize) -> Option<Registration> {
+        if let Some(found) = self.cache.find(&RegistrationRequest::whole(buffer), |_| true) {
+            return Some(found);
         }
+        // An entry is held only while a piece is in flight. If they could, concurrent transfers
+        // would evict each other's buffers at every piece.
+        let is_pool = buffer.is_registered();
+        let is_worthwhile =
+            is_pool || buffer.len() / 2 <= transfer_len && self.cache.has_room_for(buffer);
+        if !is_worthwhile || !buffer.is_writable() || self.has_failed(buffer).ok()?.0.load(Relaxed)
+        {
+            return None;
+        }
+        self.register_whole(buffer, is_pool).ok()
     }
 
-    pub(super) fn register_run(self: &Arc<Self>, run: &Run<'_>) -> Result<Registration> {
-        let handle = self.map(run.buffer, run.address(), run.len)?;
-        Ok(Registration { context: self.clone(), handle, owned: true })
+    /// Only the kernel refuses a pool, so one may take more than half of the locked-memory limit.
+    fn register_whole(&self, buffer: &Buffer, is_pool: bool) -> Result<Registration> {
+        let mut request = RegistrationRequest::whole(buffer);
+        (request.is_pool, request.is_forced) = (is_pool, is_pool);
+        let map = |addresses| MemoryHandle::new(&self.context, buffer, addresses);
+        let registration = self.cache.find_or_register(&request, |_| true, map);
+        self.has_failed(buffer)?.0.store(registration.is_err(), Relaxed);
+        registration
     }
 
-    /// The registration of all of `buffer`. One is made if the user asked for that, or if the
-    /// transfer is at least half as large as the buffer.
-    fn whole(self: &Arc<Self>, buffer: &Buffer, transfer_len: usize) -> Option<Handle> {
-        let find = |claim: &mut Claim| {
-            if claim.handle.is_none() && !claim.refused && buffer.is_writable() {
-                let unasked = match buffer.len() {
-                    _ if buffer.is_registered() => 0,
-                    len if len / 2 <= transfer_len
-                        && self.kept.lock().unasked + len <= MAX_UNASKED =>
-                    {
-                        len
-                    }
-                    _ => return None,
-                };
-                self.keep(claim, buffer, unasked).ok()?;
-            }
-            claim.handle
-        };
-        self.with_claim(buffer, find).ok()?
+    fn has_failed(&self, buffer: &Buffer) -> Result<Arc<HasFailed>> {
+        buffer.attachment(self.id, || Ok(HasFailed::default()))
     }
+}
 
-    fn with_claim<T>(
-        self: &Arc<Self>,
-        buffer: &Buffer,
-        work: impl FnOnce(&mut Claim) -> T,
-    ) -> Result<T> {
-        let claims = buffer.attachment(0, || Ok(Claims::default()))?;
-        let mut claims = claims.0.lock();
-        claims.retain(|claim| claim.context.strong_count() > 0);
-        let found = claims.iter().position(|claim| claim.context.as_ptr() == Arc::as_ptr(self));
-        let at = found.unwrap_or_else(|| {
-            claims.push(Claim { context: Arc::downgrade(self), handle: None, refused: false });
-            claims.len() - 1
-        });
-        Ok(work(&mut claims[at]))
-    }
-
-    fn keep(&self, claim: &mut Claim, buffer: &Buffer, unasked: usize) -> Result<()> {
-        let mapped = self.map(buffer, buffer.address(), buffer.len());
-        claim.refused = mapped.is_err();
-        let handle = mapped?;
-        let mut kept = self.kept.lock();
-        kept.handles.insert(handle, unasked);
-        kept.unasked += unasked;
-        claim.handle = Some(handle);
-        Ok(())
-    }
-
-    /// Registers a part of `buffer`.
-    fn map(&self, buffer: &Buffer, start: *mut u8, length: usize) -> Result<Handle> {
+impl MemoryHandle {
+    fn new(context: &Arc<Context>, buffer: &Buffer, addresses: Range<usize>) -> Result<Self> {
         let fields = sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
             | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
             | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
@@ -160,46 +125,32 @@ impl Context {
             || Error::invalid(format!("UCX cannot register memory on {}", buffer.device()));
         let parameters = sys::ucp_mem_map_params_t {
             field_mask: fields.into(),
-            address: start.cast(),
-            length,
+            address: buffer.address().with_addr(addresses.start).cast(),
+            length: addresses.len(),
             memory_type: memory_type_of(buffer).ok_or_else(unknown)?,
             ..Default::default()
         };
-        let (mut handle, _turn) = (ptr::null_mut(), is_limited().then(turn_to_pin));
-        // SAFETY: whatever holds the result is dropped before the buffer's memory is.
-        let mapped = self.library.call("register the memory", || unsafe {
-            self.library.ucp.ucp_mem_map(self.handle, &parameters, &mut handle)
+        let _pinning = LockedMemory::may_be_limited().then(LockedMemory::pinning_lock);
+        let mut raw = ptr::null_mut();
+        // SAFETY: the mask names the fields that are set. The cache and every request drop the
+        // result before the buffer's memory is freed.
+        let mapped = context.library.call("register the memory", || unsafe {
+            context.library.ucp.ucp_mem_map(context.handle, &parameters, &mut raw)
         });
         mapped.map_err(|error| error.with_remedy("run `ulimit -l unlimited`"))?;
-        Ok(Handle(handle))
+        Ok(Self { context: context.clone(), raw })
     }
 
-    fn unmap(&self, handle: Handle) {
-        // SAFETY: the handle came from this context, and its one owner is done with it.
-        let unmap = || unsafe { self.library.ucp.ucp_mem_unmap(self.handle, handle.0) };
+    pub(super) fn raw(&self) -> sys::ucp_mem_h {
+        self.raw
+    }
+}
+
+impl Drop for MemoryHandle {
+    fn drop(&mut self) {
+        let Self { context, raw } = self;
+        // SAFETY: the handle came from this context, and no request holds it any more.
+        let unmap = || unsafe { context.library.ucp.ucp_mem_unmap(context.handle, *raw) };
         unless_exiting(|| log::quietly(unmap));
-    }
-
-    /// Ends the registrations of buffers that outlive the context.
-    pub(super) fn unmap_all(&mut self) {
-        std::mem::take(self.kept.get_mut()).handles.into_keys().for_each(|it| self.unmap(it));
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        if self.owned {
-            self.context.unmap(self.handle);
-        }
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        let (Some(handle), Some(context)) = (self.handle, self.context.upgrade()) else { return };
-        let mut kept = context.kept.lock();
-        kept.unasked -= kept.handles.remove(&handle).unwrap_or(0);
-        drop(kept);
-        context.unmap(handle);
     }
 }

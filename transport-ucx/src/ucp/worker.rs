@@ -251,7 +251,7 @@ impl Worker {
     /// Receives an offer into `memory`, which must be a destination of its length.
     pub(crate) fn accept(&mut self, offer: Offer, tag: u64, mut memory: Memory) -> Result<()> {
         assert!(memory.takes(offer.len));
-        let _turn = memory.make_room();
+        let _pinning = memory.make_room();
         let (buffer, count, parameters) = memory.describe(self.context.packed.unwrap_or(0));
         let (ucp, descriptor) = (self.ucp(), offer.descriptor);
         // SAFETY: the offer is used up, and the memory is kept with the request.

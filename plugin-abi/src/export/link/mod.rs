@@ -24,7 +24,7 @@ use tokio_util::{
 };
 use transport_core::{
     Code, Error, Result, block_on,
-    transport::{Direction, Link, MemoryManager},
+    transport::{Direction, FirstError, Link, MemoryManager},
 };
 
 use self::bulk::Operation;
@@ -82,7 +82,7 @@ struct Mailbox {
     bell: OwnedFd,
     frames: AtomicBool,
     events: Mutex<VecDeque<Event>>,
-    failure: Mutex<Option<Error>>,
+    failure: FirstError,
 }
 
 impl Mailbox {
@@ -97,7 +97,7 @@ impl Mailbox {
     }
 
     fn fail(&self, error: Error) {
-        self.failure.lock().get_or_insert(error);
+        self.failure.set(error);
         self.ring();
     }
 }
@@ -289,7 +289,7 @@ unsafe extern "C" fn poll(
     // SAFETY: as in `send`; `events` has room for `capacity`.
     unsafe {
         on(link, error, |it| {
-            it.mailbox.failure.lock().clone().map_or(Ok(()), Err)?;
+            it.mailbox.failure.check()?;
             if it.mailbox.frames.swap(false, Ordering::AcqRel) {
                 it.frames(|link, cx| link.poll_flush(cx))?;
                 it.mailbox.events.lock().push_front((TL_EVENT_FRAMES, 0, Ok(Vec::new())));

@@ -193,8 +193,7 @@ impl MemoryManager for Port {
     }
 
     async fn failure(&self) -> Error {
-        self.failed.cancelled().await;
-        self.state.lock().handle.clone().err().unwrap_or_else(closed)
+        self.failure.wait().await
     }
 
     async fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {

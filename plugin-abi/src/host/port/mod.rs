@@ -20,7 +20,7 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 use transport_core::{
     Error, Result,
-    transport::{Direction, Link, MemoryManager},
+    transport::{Direction, FirstError, Link, MemoryManager},
 };
 
 use self::bulk::Running;
@@ -50,7 +50,7 @@ pub(super) struct Port {
     registering: Arc<RwLock<()>>,
     /// Has the task poll, after a call that may have given the plugin work.
     kick: Arc<Notify>,
-    failed: CancellationToken,
+    failure: FirstError,
     _stop_polling: DropGuard,
 }
 
@@ -105,7 +105,7 @@ impl Port {
             state: Mutex::new(state),
             registering: Arc::default(),
             kick: kick.clone(),
-            failed: CancellationToken::new(),
+            failure: FirstError::default(),
             _stop_polling: stop.clone().drop_guard(),
         });
         let tl_transport { expose, transfer, release, .. } = *port.functions;
@@ -175,7 +175,8 @@ impl Port {
             };
             state.last_frames.extend(bytes);
         }
-        state.handle = Err(Error::unavailable(why.message()));
+        let why = Error::unavailable(why.message());
+        state.handle = Err(why.clone());
         state.wake();
         let operations = std::mem::take(&mut state.operations);
         drop(state);
@@ -183,7 +184,7 @@ impl Port {
         let (functions, registering) = (self.functions.clone(), self.registering.clone());
         let closer = Closer { functions, handle, registering, _operations: operations };
         self.bulk.spawn_blocking(move || drop(closer));
-        self.failed.cancel();
+        self.failure.set(why);
     }
 
     /// A `send` or a `recv`, of up to `most` bytes.
