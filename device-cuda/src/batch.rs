@@ -25,7 +25,7 @@ pub(crate) struct Piece {
 
 /// How a device can copy between two stretches of memory.
 #[derive(Clone, Copy)]
-pub(crate) enum Way {
+pub(crate) enum Method {
     /// By address. Older drivers have no batches.
     Direct { batches: bool, max_pitch: u64 },
     /// From another device whose memory it cannot address, so the driver must find a way.
@@ -70,16 +70,16 @@ fn rows(pieces: &[Piece], max_pitch: u64) -> (usize, [u64; 2]) {
 /// Queues the copies of `pieces`.
 ///
 /// # Safety
-/// `stream` must be of the current context, which must reach the memory in this `way`. The memory
+/// `stream` must be of the current context, which must reach the memory by this `method`. The memory
 /// must stay valid until the stream has drained, also after an error.
 pub(crate) unsafe fn enqueue(
     mut pieces: &[Piece],
-    way: Way,
+    method: Method,
     stream: CUstream,
 ) -> Result<(), Failure> {
-    let (batches, max_pitch) = match way {
-        Way::Direct { batches, max_pitch } => (batches, max_pitch),
-        Way::Peer { dst, src } => {
+    let (batches, max_pitch) = match method {
+        Method::Direct { batches, max_pitch } => (batches, max_pitch),
+        Method::Peer { dst, src } => {
             // SAFETY: the caller's promise.
             return pieces.iter().try_for_each(|it| unsafe {
                 driver::cuMemcpyPeerAsync(it.dst, dst, it.src, src, it.len, stream)

@@ -14,8 +14,8 @@ use transport_core::{
 use crate::{
     Cuda,
     context::Context,
+    copy_stream::{CopyStream, Job, Resources},
     gpudirect,
-    lane::{Equipment, Job, Lane},
     marks::Marks,
     memory::Memory,
     pool::{Kind, Reuse},
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Copy streams for each direction.
-const LANES: usize = 3;
+const COPY_STREAMS: usize = 3;
 /// A card registers whole pages of this size.
 const CARD_PAGE: usize = 64 << 10;
 /// The first driver with `cuMemcpyBatchAsync`.
@@ -31,10 +31,10 @@ const BATCHES_FROM: i32 = 12_080;
 
 pub(crate) struct Gpu {
     id: DeviceId,
-    equipment: Equipment,
+    resources: Resources,
     marks: Marks,
     /// From the host, to the host, and from a device: the three can run at once.
-    lanes: [[Lane; LANES]; 3],
+    copy_streams: [[CopyStream; COPY_STREAMS]; 3],
     /// If the device needs one.
     flusher: Option<Thread<oneshot::Sender<Result<()>>>>,
 }
@@ -48,17 +48,23 @@ impl Gpu {
         }
         let memory = Arc::new(Memory::new(id.clone(), &context));
         let flusher = gpudirect::needs_flush(&context).then(Thread::default);
-        let equipment = Equipment { context, memory, batches: driver_version >= BATCHES_FROM };
-        Ok(Self { id, equipment, marks: Marks::default(), lanes: Default::default(), flusher })
+        let resources = Resources { context, memory, batches: driver_version >= BATCHES_FROM };
+        Ok(Self {
+            id,
+            resources,
+            marks: Marks::default(),
+            copy_streams: Default::default(),
+            flusher,
+        })
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {
-        &self.equipment.context
+        &self.resources.context
     }
 
     pub(crate) async fn copy(&self, job: Job, stream_index: usize) -> Result<()> {
         let direction = [&job.src, &job.dst].iter().position(|it| it.is_host()).unwrap_or(2);
-        self.lanes[direction][stream_index % LANES].copy(&self.equipment, job).await
+        self.copy_streams[direction][stream_index % COPY_STREAMS].copy(&self.resources, job).await
     }
 }
 
@@ -70,7 +76,7 @@ impl Device for Gpu {
 
     fn allocate(&self, len: usize, attributes: Attributes) -> Result<Buffer> {
         let Attributes { on_host, pinned, nic_compatible, shareable, staging, .. } = attributes;
-        let memory = &self.equipment.memory;
+        let memory = &self.resources.memory;
         let reuse = if staging { Reuse::AtOnce } else { Reuse::AfterQueuedWork };
         match (on_host, pinned) {
             (false, _) => memory.allocate(
@@ -112,7 +118,7 @@ impl Device for Gpu {
         }
         self.exports(kind)?;
         match kind {
-            HandleKind::Ipc => self.equipment.memory.export(buffer).map(MemoryHandle::Ipc),
+            HandleKind::Ipc => self.resources.memory.export(buffer).map(MemoryHandle::Ipc),
             HandleKind::DmaBuf => gpudirect::dma_buf(self.context(), buffer),
             _ => gpudirect::prepare(self.context(), buffer).map(MemoryHandle::Address),
         }
@@ -120,7 +126,7 @@ impl Device for Gpu {
 
     fn import(&self, handle: MemoryHandle) -> Result<Buffer> {
         match handle {
-            MemoryHandle::Ipc(handle) => self.equipment.memory.import(&handle),
+            MemoryHandle::Ipc(handle) => self.resources.memory.import(&handle),
             _ => Err(Error::new(Code::Unimplemented, "CUDA imports only IPC handles")),
         }
     }

@@ -29,7 +29,7 @@ const PEER_MEMORY_SIGNS: [&str; 4] = [
 /// Says `1` or `0` in their place, as for a module by another name.
 const PEER_MEMORY: &str = "TENSORLANE_CUDA_PEER_MEMORY";
 
-fn lacking(why: &str) -> Error {
+fn unsupported(why: &str) -> Error {
     Error::new(Code::FailedPrecondition, why)
 }
 
@@ -53,9 +53,9 @@ fn check_device(context: &Context) -> Result<()> {
     let by_host = CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST;
     let flushes = context.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
     if context.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) == 0 {
-        Err(lacking("the GPU has no GPUDirect RDMA"))
+        Err(unsupported("the GPU has no GPUDirect RDMA"))
     } else if needs_flush(context) && flushes & by_host as c_int == 0 {
-        Err(lacking("the GPU cannot flush a network card's writes"))
+        Err(unsupported("the GPU cannot flush a network card's writes"))
     } else {
         Ok(())
     }
@@ -65,7 +65,7 @@ pub(crate) fn check_dma_buf(context: &Context) -> Result<()> {
     check_device(context)?;
     if context.attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
         let remedy = "use NVIDIA's open kernel module, on Linux 5.12 or later";
-        return Err(lacking("the driver exports no dma-buf").with_remedy(remedy));
+        return Err(unsupported("the driver exports no dma-buf").with_remedy(remedy));
     }
     Ok(())
 }
@@ -74,13 +74,13 @@ pub(crate) fn check_peer_memory(context: &Context) -> Result<()> {
     check_device(context)?;
     let loaded = match std::env::var_os(PEER_MEMORY) {
         Some(said) if said == "1" => true,
-        Some(said) if said == "0" => return Err(lacking(&format!("{PEER_MEMORY} is 0"))),
+        Some(said) if said == "0" => return Err(unsupported(&format!("{PEER_MEMORY} is 0"))),
         Some(said) => return Err(Error::invalid(format!("{PEER_MEMORY} is {said:?}, not 0 or 1"))),
         None => PEER_MEMORY_SIGNS.iter().any(|sign| Path::new(sign).exists()),
     };
     if !loaded {
         let why = "neither nvidia_peermem nor nv_peer_mem is loaded";
-        return Err(lacking(why).with_remedy("run `modprobe nvidia_peermem`"));
+        return Err(unsupported(why).with_remedy("run `modprobe nvidia_peermem`"));
     }
     Ok(())
 }

@@ -138,7 +138,7 @@ impl Mappings {
     }
 
     /// Closes what has not been used lately, or `all`, and says whether any mappings are left.
-    pub(crate) fn tidy(&self, all: bool) -> bool {
+    pub(crate) fn reclaim(&self, all: bool) -> bool {
         let mut open = self.open.lock();
         match all {
             true => open.drain(..).for_each(|(mapping, _)| self.close(mapping.base)),

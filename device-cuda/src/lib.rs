@@ -18,11 +18,11 @@
 
 mod batch;
 mod context;
+mod copy_stream;
 mod driver;
 mod gpu;
 mod gpudirect;
 mod ipc;
-mod lane;
 mod marks;
 mod memory;
 mod pointer;
@@ -36,7 +36,7 @@ use transport_core::{
     Result, Stream, async_trait,
 };
 
-use self::{gpu::Gpu, lane::Job, pointer::Allocation};
+use self::{copy_stream::Job, gpu::Gpu, pointer::Allocation};
 
 /// The GPUs that this process can see, with their memory pools and copy streams. Clones share them.
 ///
@@ -101,9 +101,9 @@ impl Cuda {
             ("dma-buf", HandleKind::DmaBuf),
             ("peer memory", HandleKind::Address),
         ];
-        let ways = kinds.map(|(way, kind)| match gpu.exports(kind) {
-            Ok(()) => format!("{way}: yes"),
-            Err(why) => format!("{way}: no ({})", why.message()),
+        let ways = kinds.map(|(method, kind)| match gpu.exports(kind) {
+            Ok(()) => format!("{method}: yes"),
+            Err(why) => format!("{method}: no ({})", why.message()),
         });
         let (pci, version) =
             (gpu.context().pci_address()?, driver::show_version(self.driver_version));
@@ -156,7 +156,7 @@ impl Cuda {
     }
 
     /// The GPU that all of `region` lies on, or `None` for the host.
-    fn home(&self, region: &Region) -> Result<Option<&Gpu>> {
+    fn gpu_of(&self, region: &Region) -> Result<Option<&Gpu>> {
         match region.first_device() {
             _ if region.is_host() => Ok(None),
             Some((device, len)) if len == region.len() => self.gpu(device).map(Some),
@@ -171,7 +171,7 @@ impl CopyFunction for Cuda {
         if src.len() != dst.len() || !dst.is_writable() {
             return Err(Error::invalid("a CUDA copy takes a source and a destination of one size"));
         }
-        let (gpu, peer) = match (self.home(&src)?, self.home(&dst)?) {
+        let (gpu, peer) = match (self.gpu_of(&src)?, self.gpu_of(&dst)?) {
             _ if src.is_empty() => return Ok(()),
             (None, None) => return Err(Error::invalid("neither side of a CUDA copy is on a GPU")),
             (Some(from), Some(to)) => (to, Some(from).filter(|from| !std::ptr::eq(*from, to))),

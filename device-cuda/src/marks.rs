@@ -21,8 +21,8 @@ use crate::{
     thread::{Thread, lost},
 };
 
-/// The pause between two looks is this share of the youngest wait, within these bounds.
-const PATIENCE: u32 = 16;
+/// The pause between two polls is the age of the youngest wait divided by this, within these bounds.
+const PAUSE_DIVISOR: u32 = 16;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -59,7 +59,7 @@ impl Marks {
 fn watch(requests: Receiver<Watch>) {
     let (mut watched, mut youngest) = (Vec::<Watch>::new(), Instant::now());
     loop {
-        let pause = (youngest.elapsed() / PATIENCE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        let pause = (youngest.elapsed() / PAUSE_DIVISOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         let request = match watched.is_empty() {
             true => requests.recv().map_err(RecvTimeoutError::from),
             false => requests.recv_timeout(pause),
@@ -70,7 +70,7 @@ fn watch(requests: Receiver<Watch>) {
                 youngest = Instant::now();
             }
             Err(RecvTimeoutError::Timeout) => {}
-            // Each waiting future holds the way here, so none is left.
+            // Each waiting future holds a sender, so none is left.
             Err(RecvTimeoutError::Disconnected) => return,
         }
         for (event, passed) in std::mem::take(&mut watched) {

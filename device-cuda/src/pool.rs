@@ -20,7 +20,7 @@ use crate::{
 
 /// Longer than a peer keeps an IPC mapping, so that it closes that before the block is freed.
 const IDLE_FOR: Duration = Duration::from_secs(5);
-/// Retired memory beyond this is seen to at once.
+/// Retired memory beyond this is reclaimed at once.
 const MAX_RETIRED: usize = 256 << 20;
 const SMALLEST: usize = 512;
 const LARGE_PAGE: usize = 2 << 20;
@@ -60,7 +60,7 @@ pub(crate) struct Pool {
     context: Arc<Context>,
     lists: Mutex<Lists>,
     /// Held while blocks are on neither list, so that whoever is short of memory waits for them.
-    tidying: Mutex<()>,
+    reclaiming: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -75,7 +75,7 @@ struct Lists {
 
 impl Pool {
     pub(crate) fn new(kind: Kind, context: Arc<Context>) -> Self {
-        Self { kind, context, lists: Mutex::default(), tidying: Mutex::new(()) }
+        Self { kind, context, lists: Mutex::default(), reclaiming: Mutex::new(()) }
     }
 
     /// A block of at least `len` bytes that no queued work uses.
@@ -89,12 +89,12 @@ impl Pool {
         };
         let mut block = self.reuse_or_allocate(len);
         if is_short(&block) {
-            self.tidy(true);
+            self.reclaim(true);
             block = self.reuse_or_allocate(len);
         }
         if is_short(&block) {
-            self.outwait_peers();
-            self.tidy(true);
+            self.wait_for_peers();
+            self.reclaim(true);
             block = self.reuse_or_allocate(len);
         }
         block.inspect(|block| _ = self.lists.lock().taken.insert(block.address, false))
@@ -130,7 +130,7 @@ impl Pool {
         self.lists.lock().taken.entry(address).and_modify(|exported| *exported = true);
     }
 
-    /// Takes a block back without blocking, and says whether it is time to [`tidy`](Self::tidy).
+    /// Takes a block back without blocking, and says whether it is time to [`reclaim`](Self::reclaim).
     pub(crate) fn retire(&self, mut block: Block, reuse: Reuse) -> bool {
         let mut lists = self.lists.lock();
         if lists.taken.remove(&block.address) == Some(true) {
@@ -147,8 +147,8 @@ impl Pool {
     /// Waits for the device to catch up with the retired blocks, and frees what has been idle for
     /// too long or is too much, or else `all`, but nothing that a peer may have mapped. It says
     /// whether any blocks are left.
-    pub(crate) fn tidy(&self, all: bool) -> bool {
-        let _alone = self.tidying.lock();
+    pub(crate) fn reclaim(&self, all: bool) -> bool {
+        let _alone = self.reclaiming.lock();
         let retired = {
             let mut lists = self.lists.lock();
             lists.retired_bytes = 0;
@@ -185,8 +185,8 @@ impl Pool {
     }
 
     /// Sleeps until no peer has any block mapped that is out of use now.
-    pub(crate) fn outwait_peers(&self) {
-        let (alone, lists) = (self.tidying.lock(), self.lists.lock());
+    pub(crate) fn wait_for_peers(&self) {
+        let (alone, lists) = (self.reclaiming.lock(), self.lists.lock());
         let unused = lists.idle.iter().map(|(block, _)| block).chain(&lists.retired);
         let left = unused.map(Block::mapped_for).max().unwrap_or_default();
         drop((lists, alone));

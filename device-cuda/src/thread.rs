@@ -15,7 +15,7 @@ impl<T> Default for Thread<T> {
 }
 
 impl<T: Send + 'static> Thread<T> {
-    /// The way to it. `serve` becomes its body, if it is not running yet.
+    /// A sender to it. `serve` becomes its body, if it is not running yet.
     pub(crate) fn sender(
         &self,
         serve: impl FnOnce(Receiver<T>) + Send + 'static,

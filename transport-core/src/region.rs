@@ -39,7 +39,7 @@ struct Whole {
     claimed: Claimed,
     cancel: CancellationToken,
     _held: Option<Arc<dyn Any + Send + Sync>>,
-    // Declared last, so that the fence falls after the claim has ended.
+    // Declared last, so that the fence is signalled after the claim has ended.
     reach: Reach,
 }
 
@@ -103,7 +103,7 @@ impl Region {
         Ok(Self { settled: false, ..region })
     }
 
-    /// For the plugin ABI: a region, and a future that cancels it and ends behind its fence.
+    /// For the plugin ABI: a region, and a future that cancels it and waits for its fence.
     ///
     /// # Safety
     /// Until that fence, the bytes of `value` must be valid and claimed for a transfer: for reading,
@@ -123,7 +123,7 @@ impl Region {
         Self::holding(claimed, cancel, None)
     }
 
-    /// Like [`fenced`](Self::fenced), and drops `_held` just before the fence falls.
+    /// Like [`fenced`](Self::fenced), and drops `_held` just before the fence is signalled.
     pub(crate) fn holding(
         claimed: Claimed,
         cancel: CancellationToken,
@@ -135,8 +135,8 @@ impl Region {
             end += tensor.nbytes();
             (end, tensor.clone())
         });
-        let (tensors, (fallen, fence)) = (tensors.collect(), oneshot::channel());
-        let reach = Reach { end: AtomicUsize::new(0), fence: Some(fallen) };
+        let (tensors, (signal, fence)) = (tensors.collect(), oneshot::channel());
+        let reach = Reach { end: AtomicUsize::new(0), fence: Some(signal) };
         let whole = Arc::new(Whole { tensors, claimed, cancel, _held, reach });
         (Self { whole, start: 0, end, settled: true }, fence)
     }

@@ -17,7 +17,7 @@ use transport_core::{
 };
 
 use crate::{
-    card::Place,
+    card::Location,
     descriptor::{Descriptor, Extent, Share},
     pins::{Held, Pinner, Pins, addresses, hull},
     rail::{RELEASED, Rail},
@@ -53,20 +53,20 @@ impl Bulk {
 
     /// The rails for an exposure: those nearest to its memory, as many as its size is worth.
     fn rails_for(&self, region: &Region, ticket: u32) -> Vec<usize> {
-        let place = match (self.device_of(region), region.runs().next()) {
+        let location = match (self.device_of(region), region.runs().next()) {
             _ if self.rails.len() == 1 => return vec![0],
-            (Some(device), _) => device.pci_address().map(|it| Place::of_pci(&it)),
-            (None, first) => first.map(|run| Place::of_host_memory(run.address().addr())),
+            (Some(device), _) => device.pci_address().map(|it| Location::of_pci(&it)),
+            (None, first) => first.map(|run| Location::of_host_memory(run.address().addr())),
         };
         let mut near =
-            place.unwrap_or_default().nearest(self.rails.iter().map(|it| &it.card.place));
+            location.unwrap_or_default().nearest(self.rails.iter().map(|it| &it.card.location));
         let first = ticket as usize % near.len();
         near.rotate_left(first);
         near.truncate((region.len() / MIN_STRIPE).max(1));
         near
     }
 
-    /// Cuts `region` into extents, each with the place of its span where its key belongs. A
+    /// Cuts `region` into extents, each with the index of its span in place of its key. A
     /// destination's spans are exactly its runs. A source's runs in one buffer share a span.
     fn lay_out(&self, region: &Region, pins: &Pins, ticket: u32) -> (Vec<Extent>, Spans) {
         let (rails, mut spans) =
@@ -167,8 +167,8 @@ impl MemoryManager for Bulk {
             return refuse("its runs are so short that packing them is faster");
         }
         let pins = self.pinner.pin(region, false).await?;
-        let advertised = self.direction() == Direction::Push && region.is_writable();
-        if advertised && !pins.all().all(|registration| registration.access.windows) {
+        let peer_writes = self.direction() == Direction::Push && region.is_writable();
+        if peer_writes && !pins.all().all(|registration| registration.access.windows) {
             return refuse("a dma-buf cannot be opened to just one transfer's writes")
                 .map_err(|error: Error| error.with_remedy("use the pull mode"));
         }
@@ -195,12 +195,12 @@ impl MemoryManager for Bulk {
         let held = Held::new(region, pins, permit.ok());
 
         let mut open =
-            Open { descriptor: Vec::new(), ticket, rails: Vec::new(), device, done: false };
+            Exposed { descriptor: Vec::new(), ticket, rails: Vec::new(), device, done: false };
         let mut binding = Vec::new();
         for (at, (rail, spans)) in
             self.rails.iter().zip(&spans).enumerate().filter(|it| !it.1.1.is_empty())
         {
-            while rail.stock_up(windows(spans))? {
+            while rail.allocate_windows(windows(spans))? {
                 tokio::task::yield_now().await;
             }
             let (keys, [bound, landed]) = rail.open(ticket, spans, &held)?;
@@ -236,17 +236,17 @@ async fn flush(device: Option<&Arc<dyn Device>>) -> Result<()> {
 }
 
 /// An exposure. Its memory is held by the rails, until their windows are closed.
-struct Open {
+struct Exposed {
     descriptor: Vec<u8>,
     ticket: u32,
-    /// Each with the news that its share has been written.
+    /// Each with the signal that its share has been written.
     rails: Vec<(Arc<Rail>, Option<oneshot::Receiver<()>>)>,
     device: Option<Arc<dyn Device>>,
     done: bool,
 }
 
 #[async_trait]
-impl Exposure for Open {
+impl Exposure for Exposed {
     fn descriptor(&self) -> &[u8] {
         &self.descriptor
     }
@@ -266,9 +266,9 @@ impl Exposure for Open {
     }
 }
 
-impl Drop for Open {
+impl Drop for Exposed {
     fn drop(&mut self) {
-        // Nobody can be using keys that were never told.
+        // The peer cannot be using keys that it was never sent.
         let done = self.done || self.descriptor.is_empty();
         self.rails.iter().for_each(|(rail, _)| rail.close(self.ticket, done));
     }

@@ -37,29 +37,29 @@ pub(crate) struct Card {
     pub(crate) nic: Arc<Nic>,
     /// Its domain in the registration cache.
     pub(crate) id: u64,
-    pub(crate) place: Place,
+    pub(crate) location: Location,
     pub(crate) stats: Mutex<CardStats>,
 }
 
 impl Card {
     pub(crate) fn new(nic: Nic) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let place =
-            Place::of_sysfs(&Path::new("/sys/class/infiniband").join(&nic.name).join("device"));
+        let location =
+            Location::of_sysfs(&Path::new("/sys/class/infiniband").join(&nic.name).join("device"));
         let stats = Mutex::new(CardStats { device: nic.name.clone(), ..CardStats::default() });
-        Self { nic: Arc::new(nic), id: IDS.fetch_add(1, Relaxed), place, stats }
+        Self { nic: Arc::new(nic), id: IDS.fetch_add(1, Relaxed), location, stats }
     }
 }
 
 /// Where a card or some memory is, as far as that is known.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     node: Option<u32>,
     /// Under `/sys/devices`, which mirrors the PCI tree.
     path: Option<PathBuf>,
 }
 
-impl Place {
+impl Location {
     fn of_sysfs(device: &Path) -> Self {
         let node = fs::read_to_string(device.join("numa_node")).ok();
         Self { node: node.and_then(|it| it.trim().parse().ok()), path: device.canonicalize().ok() }
@@ -86,7 +86,7 @@ impl Place {
         Self { node: u32::try_from(node).ok().filter(|_| status == 0), path: None }
     }
 
-    /// The places among `cards` of those that are nearest: on its NUMA node, and then under the most
+    /// The indices among `cards` of those that are nearest: on its NUMA node, and then under the most
     /// of its PCI bridges. If none is nearer than another, that is all of them.
     pub(crate) fn nearest<'a>(&self, cards: impl Iterator<Item = &'a Self> + Clone) -> Vec<usize> {
         let nearness = |card: &Self| {
@@ -108,9 +108,9 @@ mod tests {
 
     #[test]
     fn the_nearest_cards_share_a_pci_bridge_or_else_a_numa_node() {
-        let at = |node, path: &str| Place { node: Some(node), path: Some(path.into()) };
+        let at = |node, path: &str| Location { node: Some(node), path: Some(path.into()) };
         let cards = [at(0, "/p0/a/1"), at(0, "/p0/b/1"), at(1, "/p1/a/1"), at(1, "/p1/a/2")];
-        let on_node = |node| Place { node, path: None }.nearest(cards.iter());
+        let on_node = |node| Location { node, path: None }.nearest(cards.iter());
         assert_eq!(on_node(Some(0)), [0, 1]);
         assert_eq!(on_node(Some(1)), [2, 3]);
         assert_eq!(on_node(Some(2)), [0, 1, 2, 3]);

@@ -28,11 +28,11 @@ use crate::{
     pins::Pinner,
     ports::{self, MAX_RAILS},
     rail::Rail,
-    verbs::{Course, Port, QueueId},
+    verbs::{Path, Port, QueueId},
 };
 
 /// Under a locked-memory limit below this, a link takes a quarter of the memory for frames.
-const TIGHT: usize = 64 << 20;
+const LOW_MEMORY_LIMIT: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
@@ -45,10 +45,10 @@ struct Hello {
     ports: Vec<Port>,
 }
 
-/// A rail to be.
+/// What is needed to make one rail.
 struct Plan {
     card: Arc<Card>,
-    course: Course,
+    path: Path,
     /// As for [`Rail::new`].
     sizes: [usize; 3],
     gigabits: u32,
@@ -80,13 +80,14 @@ pub(crate) async fn connect(
     let offered = blocking(&runtime, move || ports::offer(&ours.cards, &ours.options)).await?;
     let (cards, ports): (Vec<_>, Vec<_>) = offered.into_iter().unzip();
     let depth = fabric.options.get(Number::QueueDepth) as usize;
-    let tight = fabric.registrar.locked_memory_limit().is_some_and(|limit| limit < TIGHT);
+    let is_limit_low =
+        fabric.registrar.locked_memory_limit().is_some_and(|limit| limit < LOW_MEMORY_LIMIT);
     let suits_push = pairing.devices().is_empty() && ports.iter().all(|port| port.has_windows);
     let pushes = fabric.options.mode.map(|mode| mode == Direction::Push);
     let ours = Hello {
         pushes,
         suits_push,
-        slots: depth.min(if tight { MAX_SLOTS / 4 } else { MAX_SLOTS }),
+        slots: depth.min(if is_limit_low { MAX_SLOTS / 4 } else { MAX_SLOTS }),
         ports,
     };
     let theirs = pairing.exchange_message(&ours).await?;
@@ -94,20 +95,21 @@ pub(crate) async fn connect(
     let plans = plans(&fabric, &cards, [&ours, &theirs], (direction, pairing.is_dialer()))?;
 
     let (mut plans, rails, mut closers): (Vec<_>, Vec<_>, Vec<_>) =
-        lay_rails(pairing, plans, direction).await?.into_iter().collect();
+        connect_rails(pairing, plans, direction).await?.into_iter().collect();
     let detail = Vec::from_iter(plans.iter().map(|plan| plan.text.as_str())).join(" and ");
-    let (Plan { card, course, .. }, slots) =
+    let (Plan { card, path, .. }, slots) =
         (plans.swap_remove(0), ours.slots.min(theirs.slots).max(2));
-    let (registrar, way, closer) =
-        (fabric.registrar.clone(), course.clone(), CloseOnDrop::default());
+    let (registrar, frames_path, closer) =
+        (fabric.registrar.clone(), path.clone(), CloseOnDrop::default());
     let failure = closer.0.clone();
     closers.push(closer);
     let frames =
-        blocking(&runtime, move || Frames::new(&card, &way, slots, (&registrar, &failure))).await;
+        blocking(&runtime, move || Frames::new(&card, &frames_path, slots, (&registrar, &failure)))
+            .await;
     let frames = Arc::new(frames?);
     let (peer, unconnected) = (pairing.exchange_message(&frames.id()).await?, frames.clone());
     let failed = |cause| Error::io("cannot connect the queue pair", cause);
-    blocking(&runtime, move || unconnected.connect(&course, peer).map_err(failed)).await?;
+    blocking(&runtime, move || unconnected.connect(&path, peer).map_err(failed)).await?;
     tokio::spawn(frames.clone().watch());
 
     let cards = rails.iter().map(|rail: &Arc<Rail>| rail.card.clone()).collect();
@@ -146,9 +148,9 @@ fn plans(
     [ours, theirs]: [&Hello; 2],
     (direction, is_dialer): (Direction, bool),
 ) -> Result<Vec<Plan>> {
-    let is_odd =
+    let is_invalid =
         |port: &Port| port.gids.len() > 256 || port.max_message < 4096 || port.max_reads == 0;
-    if theirs.ports.len() > MAX_RAILS || theirs.ports.iter().any(is_odd) {
+    if theirs.ports.len() > MAX_RAILS || theirs.ports.iter().any(is_invalid) {
         return Err(Error::protocol("it offers RDMA ports that cannot be"));
     }
     let pairs = match is_dialer {
@@ -166,7 +168,7 @@ fn plans(
     }
     let plan = |([here, there], gids): ([usize; 2], _)| {
         let (card, ends) = (&cards[here], [&ours.ports[here], &theirs.ports[there]]);
-        let course = ports::course(ends, gids, &fabric.options);
+        let path = ports::path(ends, gids, &fabric.options);
         let deepest = card.nic.attributes.max_qp_wr.min(card.nic.attributes.max_cqe / 4);
         let depth = (fabric.options.get(Number::QueueDepth) as i32).min(deepest);
         // What the port moves in 250 µs: enough to cover a round trip and a wake-up, and soon
@@ -174,9 +176,9 @@ fn plans(
         let gigabits = ends[0].gigabits.min(ends[1].gigabits);
         let window = (gigabits as usize * 31_250).clamp(1 << 20, 16 << 20);
         let sizes = [depth as usize, window, ends[0].max_message.min(ends[1].max_message) as usize];
-        let text = ports::describe(ends[0], &gids[0], course.mtu);
+        let text = ports::describe(ends[0], &gids[0], path.mtu);
         let usable = direction == Direction::Pull || ends.iter().all(|port| port.has_windows);
-        usable.then(|| Plan { card: card.clone(), course, sizes, gigabits, text })
+        usable.then(|| Plan { card: card.clone(), path, sizes, gigabits, text })
     };
     let plans = Vec::from_iter(pairs.into_iter().filter_map(plan));
     if plans.is_empty() {
@@ -188,20 +190,20 @@ fn plans(
 
 /// The fastest of the rails that carry a message each way. Stripes are equal, so a slower one would
 /// only hold them back.
-async fn lay_rails(
+async fn connect_rails(
     pairing: &mut Pairing<'_>,
     plans: Vec<Plan>,
     direction: Direction,
 ) -> Result<Vec<(Plan, Arc<Rail>, CloseOnDrop)>> {
     let runtime = pairing.bulk_runtime().clone();
     let link_limit = pairing.settings().link_limit();
-    let patience = (link_limit / 8).min(Duration::from_secs(1));
-    let trials = Vec::from_iter(plans.iter().map(|_| CloseOnDrop::default()));
-    let make = plans.iter().zip(&trials).map(|(plan, CloseOnDrop(own))| {
-        let (card, course, sizes) = (plan.card.clone(), plan.course.clone(), plan.sizes);
+    let ping_timeout = (link_limit / 8).min(Duration::from_secs(1));
+    let closers = Vec::from_iter(plans.iter().map(|_| CloseOnDrop::default()));
+    let make = plans.iter().zip(&closers).map(|(plan, CloseOnDrop(own))| {
+        let (card, path, sizes) = (plan.card.clone(), plan.path.clone(), plan.sizes);
         let (own, bulk) = (own.clone(), runtime.clone());
         blocking(&runtime, move || {
-            Rail::new(&card, (&course, direction), sizes, (own, bulk, link_limit)).map(Arc::new)
+            Rail::new(&card, (&path, direction), sizes, (own, bulk, link_limit)).map(Arc::new)
         })
     });
     let rails = join_all(Vec::from_iter(make)).await;
@@ -210,10 +212,10 @@ async fn lay_rails(
     let at_the_peer = || Error::unavailable("it does not work at the peer");
 
     let connect = rails.into_iter().zip(&plans).map(|(rail, plan)| {
-        let (peer, course) = (theirs.next().flatten(), plan.course.clone());
+        let (peer, path) = (theirs.next().flatten(), plan.path.clone());
         blocking(&runtime, move || {
             let rail = rail?;
-            rail.connect(&course, peer.ok_or_else(at_the_peer)?).map(|()| rail)
+            rail.connect(&path, peer.ok_or_else(at_the_peer)?).map(|()| rail)
         })
     });
     let rails = join_all(Vec::from_iter(connect)).await;
@@ -221,23 +223,23 @@ async fn lay_rails(
     let ping = rails.into_iter().map(async |rail| {
         let rail = rail?;
         runtime.spawn(rail.clone().drive());
-        let silent = || Error::unavailable(format!("no answer within {patience:?}"));
-        tokio::time::timeout(patience, rail.ping()).await.map_err(|_| silent())?.map(|()| rail)
+        let silent = || Error::unavailable(format!("no answer within {ping_timeout:?}"));
+        tokio::time::timeout(ping_timeout, rail.ping()).await.map_err(|_| silent())?.map(|()| rail)
     });
     let rails = join_all(Vec::from_iter(ping)).await;
     let working = Vec::from_iter(rails.iter().map(Result::is_ok));
     let mut theirs = pairing.exchange_message(&working).await?.into_iter();
 
-    let (mut laid, mut reasons) = (Vec::new(), Vec::new());
-    for ((plan, rail), trial) in plans.into_iter().zip(rails).zip(trials) {
+    let (mut working_rails, mut reasons) = (Vec::new(), Vec::new());
+    for ((plan, rail), closer) in plans.into_iter().zip(rails).zip(closers) {
         let works_there = theirs.next().unwrap_or(false);
         match rail.and_then(|rail| works_there.then_some(rail).ok_or_else(at_the_peer)) {
-            Ok(rail) => laid.push((plan, rail, trial)),
+            Ok(rail) => working_rails.push((plan, rail, closer)),
             Err(why) => reasons.push(format!("{}: {}", plan.text, why.message())),
         }
     }
     let reasons = reasons.join("; ");
-    if laid.is_empty() {
+    if working_rails.is_empty() {
         let error = Error::unavailable(format!("no rail works ({reasons})"));
         return Err(
             error.with_remedy("check the fabric with `ibv_rc_pingpong`, or set RDMA_DEVICE")
@@ -246,9 +248,9 @@ async fn lay_rails(
     if !reasons.is_empty() {
         tracing::warn!(target: "tensorlane", reasons, "leaving out RDMA rails");
     }
-    let fastest = laid[0].0.gigabits;
-    laid.retain(|(plan, ..)| plan.gigabits == fastest);
-    Ok(laid)
+    let fastest = working_rails[0].0.gigabits;
+    working_rails.retain(|(plan, ..)| plan.gigabits == fastest);
+    Ok(working_rails)
 }
 
 impl Link for RdmaLink {
@@ -282,7 +284,7 @@ mod golden {
     };
 
     #[test]
-    fn the_greeting_and_descriptors_keep_their_bytes_on_the_wire() {
+    fn the_hello_and_descriptors_keep_their_bytes_on_the_wire() {
         let port = Port {
             device: "d".into(),
             number: 2,

@@ -19,9 +19,7 @@ use crate::{
     broken,
     card::Card,
     registration::Registrar,
-    verbs::{
-        Capacity, CompletionQueue, Course, MemoryRegion, QueueId, QueuePair, Request, Segment,
-    },
+    verbs::{Capacity, CompletionQueue, MemoryRegion, Path, QueueId, QueuePair, Request, Segment},
 };
 
 const SLOT: usize = 8 << 10;
@@ -62,7 +60,7 @@ struct State {
 impl Frames {
     pub(crate) fn new(
         card: &Arc<Card>,
-        course: &Course,
+        path: &Path,
         slots: usize,
         (registrar, failure): (&Registrar, &FirstError),
     ) -> Result<Self> {
@@ -73,7 +71,7 @@ impl Frames {
         let completions = CompletionQueue::new(&card.nic, 2 * depth).map_err(failed)?;
         let capacity = Capacity { sends: depth, receives: depth, segments: 1, inline_bytes: 220 };
         let mut state = State {
-            pair: QueuePair::new(&completions, capacity, course, None).map_err(failed)?,
+            pair: QueuePair::new(&completions, capacity, path, None).map_err(failed)?,
             registration,
             memory,
             slots,
@@ -86,7 +84,7 @@ impl Frames {
             writer: None,
             armed: None,
         };
-        (slots..slots + depth).try_for_each(|slot| state.expect(slot))?;
+        (slots..slots + depth).try_for_each(|slot| state.post_receive(slot))?;
         Ok(Self { state: state.into(), completions, card: card.clone(), failure: failure.clone() })
     }
 
@@ -94,8 +92,8 @@ impl Frames {
         self.state.lock().pair.id
     }
 
-    pub(crate) fn connect(&self, course: &Course, peer: QueueId) -> std::io::Result<()> {
-        self.state.lock().pair.connect(course, peer)
+    pub(crate) fn connect(&self, path: &Path, peer: QueueId) -> std::io::Result<()> {
+        self.state.lock().pair.connect(path, peer)
     }
 
     /// Wakes whoever waits at each event, until the link ends.
@@ -147,7 +145,7 @@ impl Frames {
             return Poll::Pending;
         }
         let (len, outcome) = state.read(buffer);
-        // These bytes are good all the same, and the next call tells of the failure.
+        // These bytes are good all the same, and the next call reports the failure.
         outcome.map_err(|why| self.failure.set(broken(why))).ok();
         Poll::Ready(Ok(len))
     }
@@ -186,17 +184,17 @@ impl State {
         self.registration.segment(self.address(slot).expose_provenance(), len as u32)
     }
 
-    fn expect(&mut self, slot: usize) -> Result<()> {
+    fn post_receive(&mut self, slot: usize) -> Result<()> {
         let room = self.segment(slot, SLOT);
         // SAFETY: the slot outlives the pair, and is not read before this has completed.
-        unsafe { self.pair.expect(&mut [room], slot as u64) }
+        unsafe { self.pair.post_receive(&mut [room], slot as u64) }
     }
 
     fn complete(&mut self, id: u64, len: usize, credit: u32) -> Result<()> {
         match id {
             SENT_FRAMES => self.sending[0] -= 1,
             SENT_CREDIT => self.sending[1] -= 1,
-            slot if len == 0 => self.expect(slot as usize)?,
+            slot if len == 0 => self.post_receive(slot as usize)?,
             slot => self.inbox.push_back((slot as usize, 0, len.min(SLOT))),
         }
         self.credit = self.slots.min(self.credit + credit as usize);
@@ -232,7 +230,7 @@ impl State {
             filled += len;
             if start + len < end {
                 self.inbox.push_front((slot, start + len, end));
-            } else if let Err(why) = self.expect(slot) {
+            } else if let Err(why) = self.post_receive(slot) {
                 return (filled, Err(why));
             } else {
                 self.owed += 1;

@@ -143,17 +143,17 @@ impl Fabric {
         let wanted = |name: &str| {
             named.is_none_or(|all| all.iter().any(|entry| ports::split_name(entry).0 == name))
         };
-        let (mut cards, mut trouble) = (Vec::new(), None);
+        let (mut cards, mut last_error) = (Vec::new(), None);
         for nic in Nic::open_all(wanted)? {
             match nic {
                 Ok(nic) => cards.push(Arc::new(Card::new(nic))),
                 Err(why) if named.is_some() => return Err(why),
-                Err(why) => trouble = Some(why),
+                Err(why) => last_error = Some(why),
             }
         }
         if cards.is_empty() && named.is_none() {
             let none = Error::new(Code::FailedPrecondition, "there is no RDMA device");
-            return Err(trouble.unwrap_or(none.with_remedy("check `ibv_devinfo`")));
+            return Err(last_error.unwrap_or(none.with_remedy("check `ibv_devinfo`")));
         }
         if !verbs::survives_fork() {
             let remedy = "if this program forks, set RDMAV_FORK_SAFE=1";

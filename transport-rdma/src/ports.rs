@@ -7,7 +7,7 @@ use transport_core::{Code, Error, Result};
 use crate::{
     card::Card,
     options::{Number, Options},
-    verbs::{Course, Gid, Port},
+    verbs::{Gid, Path, Port},
 };
 
 /// More would not fit the handshake's message, and no host has them.
@@ -92,7 +92,7 @@ fn narrow(mut port: Port, options: &Options) -> Result<Port> {
             return Err(index.refuse(format_args!("the GIDs of {name} are {in_use:?}")));
         }
     } else if port.is_ethernet {
-        port.gids.sort_by_key(|gid| Reverse(merit(gid)));
+        port.gids.sort_by_key(|gid| Reverse(preference(gid)));
     }
     port.gids.truncate(if port.is_ethernet { MAX_GIDS } else { 1 });
     Ok(port)
@@ -100,7 +100,7 @@ fn narrow(mut port: Port, options: &Options) -> Result<Port> {
 
 /// RoCE v2 comes before v1, which no router passes, and an address that can be routed before one
 /// that cannot.
-fn merit(gid: &Gid) -> (bool, bool, bool) {
+fn preference(gid: &Gid) -> (bool, bool, bool) {
     let ipv4 = gid.address.to_ipv4_mapped();
     let link_local = ipv4.map_or(gid.address.is_unicast_link_local(), |it| it.is_link_local());
     (gid.is_roce_v2, !link_local, ipv4.is_some())
@@ -115,23 +115,25 @@ fn share_a_subnet([a, b]: &[Gid; 2]) -> bool {
 /// The best two GIDs that can talk to each other.
 fn best_gids(a: &Port, b: &Port) -> Option<[Gid; 2]> {
     let all = a.gids.iter().flat_map(|a| b.gids.iter().map(|b| [*a, *b]));
-    let alike = all.filter(|[x, y]| !a.is_ethernet || merit(x) == merit(y));
-    alike.filter(|_| a.is_ethernet == b.is_ethernet).min_by_key(|gids| Reverse(fitness(gids)))
+    let alike = all.filter(|[x, y]| !a.is_ethernet || preference(x) == preference(y));
+    alike
+        .filter(|_| a.is_ethernet == b.is_ethernet)
+        .min_by_key(|gids| Reverse(pair_preference(gids)))
 }
 
-fn fitness(gids: &[Gid; 2]) -> (bool, bool, bool) {
-    let (is_roce_v2, routable, _) = merit(&gids[0]);
+fn pair_preference(gids: &[Gid; 2]) -> (bool, bool, bool) {
+    let (is_roce_v2, routable, _) = preference(&gids[0]);
     (is_roce_v2, routable, share_a_subnet(gids))
 }
 
 /// Pairs each of the dialler's ports with at most one of the other side's: in their order, except
-/// that ports in one subnet go together. Returns their places and their GIDs, fastest first.
+/// that ports in one subnet go together. Returns their indices and their GIDs, fastest first.
 pub(crate) fn pair(dialler: &[Port], other: &[Port]) -> Vec<([usize; 2], [Gid; 2])> {
     let all = (0..dialler.len()).flat_map(|a| (0..other.len()).map(move |b| [a, b]));
     let mut all =
         Vec::from_iter(all.filter_map(|[a, b]| Some(([a, b], best_gids(&dialler[a], &other[b])?))));
     let gigabits = |[a, b]: [usize; 2]| dialler[a].gigabits.min(other[b].gigabits);
-    all.sort_by_key(|(places, gids)| Reverse((gigabits(*places), fitness(gids))));
+    all.sort_by_key(|(indices, gids)| Reverse((gigabits(*indices), pair_preference(gids))));
     let mut pairs = Vec::<([usize; 2], _)>::new();
     for ([a, b], gids) in all {
         if pairs.iter().all(|([x, y], _)| *x != a && *y != b) {
@@ -141,9 +143,9 @@ pub(crate) fn pair(dialler: &[Port], other: &[Port]) -> Vec<([usize; 2], [Gid; 2
     pairs
 }
 
-pub(crate) fn course([ours, theirs]: [&Port; 2], gids: [Gid; 2], options: &Options) -> Course {
+pub(crate) fn path([ours, theirs]: [&Port; 2], gids: [Gid; 2], options: &Options) -> Path {
     let routed = ours.is_ethernet || ours.needs_route_header || theirs.needs_route_header;
-    Course {
+    Path {
         port: ours.number,
         gids: Some(gids).filter(|gids| routed || !share_a_subnet(gids)),
         remote_lid: theirs.lid,
@@ -199,8 +201,8 @@ mod tests {
         Port { is_ethernet: false, needs_route_header: false, lid, gids, ..roce(&[]) }
     }
 
-    fn places(dialler: &[Port], other: &[Port]) -> Vec<[usize; 2]> {
-        pair(dialler, other).into_iter().map(|(places, _)| places).collect()
+    fn indices(dialler: &[Port], other: &[Port]) -> Vec<[usize; 2]> {
+        pair(dialler, other).into_iter().map(|(indices, _)| indices).collect()
     }
 
     #[test]
@@ -220,21 +222,21 @@ mod tests {
     fn rails_pair_in_order_unless_their_subnets_say_otherwise() {
         let on = |address: &str| roce(&[&format!("::ffff:{address}")]);
         let ours = [on("10.0.1.1"), on("10.0.2.1")];
-        assert_eq!(places(&ours, &[on("10.0.2.2"), on("10.0.1.2")]), [[0, 1], [1, 0]]);
-        assert_eq!(places(&ours, &[on("10.7.2.2"), on("10.7.1.2")]), [[0, 0], [1, 1]]);
-        assert_eq!(places(&ours, &[on("10.0.2.2")]), [[1, 0]]);
+        assert_eq!(indices(&ours, &[on("10.0.2.2"), on("10.0.1.2")]), [[0, 1], [1, 0]]);
+        assert_eq!(indices(&ours, &[on("10.7.2.2"), on("10.7.1.2")]), [[0, 0], [1, 1]]);
+        assert_eq!(indices(&ours, &[on("10.0.2.2")]), [[1, 0]]);
         let mixed = [infiniband(3, "fe80::3"), on("10.0.1.2")];
-        assert_eq!(places(&ours, &mixed), [[0, 1]]);
-        assert_eq!(places(&[infiniband(4, "fe80::4")], &mixed), [[0, 0]]);
+        assert_eq!(indices(&ours, &mixed), [[0, 1]]);
+        assert_eq!(indices(&[infiniband(4, "fe80::4")], &mixed), [[0, 0]]);
         let unequal = [on("10.0.1.2"), Port { gigabits: 400, ..infiniband(3, "fe80::3") }];
-        assert_eq!(places(&unequal, &unequal), [[1, 1], [0, 0]]);
+        assert_eq!(indices(&unequal, &unequal), [[1, 1], [0, 0]]);
     }
 
     #[test]
     fn infiniband_needs_a_route_header_only_between_subnets() {
         let to = |theirs: Port| {
             let ours = infiniband(3, "fe80::3");
-            course([&ours, &theirs], [ours.gids[0], theirs.gids[0]], &Options::default())
+            path([&ours, &theirs], [ours.gids[0], theirs.gids[0]], &Options::default())
         };
         let near = to(Port { mtu: 2048, ..infiniband(4, "fe80::4") });
         assert_eq!((near.gids, near.remote_lid, near.mtu), (None, 4, 2048));

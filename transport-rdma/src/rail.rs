@@ -6,7 +6,7 @@
 //!
 //! Closing a window under a running request would fail both pairs, and every other transfer with
 //! them. So an exposure that ends early is first *revoked*: the peer posts no more for its ticket,
-//! and says *released* behind what it has posted. What is not over within its grace is fenced by
+//! and says *released* behind what it has posted. What has not drained in time is fenced by
 //! destroying the pairs.
 
 use std::{
@@ -30,12 +30,12 @@ use crate::{
     pins::Held,
     registration::Registration,
     send_queue::{Job, SendQueue},
-    verbs::{Capacity, CompletionQueue, Course, QueueId, QueuePair, Request, Window},
+    verbs::{Capacity, CompletionQueue, Path, QueueId, QueuePair, Request, Window},
 };
 
 /// How long a stopped transfer may go on writing to a destination, whose receive waits for that.
 /// Nobody waits for a source, so that has the silence limit.
-const GRACE: Duration = Duration::from_millis(250);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
 /// Revoked tickets that are remembered. A request for a forgotten one only costs the link.
 const MAX_REVOKED: usize = 1024;
 /// In an immediate to the passive pair, this marks a ticket as released. Without, it has landed.
@@ -61,8 +61,8 @@ pub(crate) struct Rail {
 /// once the pairs are.
 struct State {
     windows: Vec<Window>,
-    passive: SendQueue<Kept>,
-    active: SendQueue<Kept>,
+    passive: SendQueue<Purpose>,
+    active: SendQueue<Purpose>,
     exposed: HashMap<u32, Exposed>,
     free_windows: Vec<usize>,
     revoked: VecDeque<u32>,
@@ -70,7 +70,7 @@ struct State {
 }
 
 /// What a job is for.
-enum Kept {
+enum Purpose {
     Signal,
     Awaited { ticket: u32, done: oneshot::Sender<()>, _held: Option<Arc<Held>> },
     Closing(u32),
@@ -85,13 +85,17 @@ struct Exposed {
 }
 
 /// What is to be dropped outside the lock, as freeing memory runs its owner's code.
-type Litter = (Vec<Job<Kept>>, Vec<Exposed>);
+#[derive(Default)]
+struct DeferredDrop {
+    jobs: Vec<Job<Purpose>>,
+    exposures: Vec<Exposed>,
+}
 
 impl Rail {
     /// A rail with up to `window` bytes in flight, in requests of up to `max_message`.
     pub(crate) fn new(
         card: &Arc<Card>,
-        (course, direction): (&Course, Direction),
+        (path, direction): (&Path, Direction),
         [depth, window, max_message]: [usize; 3],
         (failure, runtime, link_limit): (FirstError, Handle, Duration),
     ) -> Result<Self> {
@@ -103,8 +107,8 @@ impl Rail {
         let queue = |[batches, signals]: [u64; 2], segments, target_of, window| {
             let capacity = Capacity { sends: depth, receives, segments, inline_bytes: 0 };
             let mut pair =
-                QueuePair::new(&completions, capacity, course, target_of).map_err(failed)?;
-            (0..receives).try_for_each(|_| pair.expect_signal(signals))?;
+                QueuePair::new(&completions, capacity, path, target_of).map_err(failed)?;
+            (0..receives).try_for_each(|_| pair.post_signal_receive(signals))?;
             Ok::<_, Error>(SendQueue::new(pair, batches, window))
         };
         let active = queue(ACTIVE, segments, None, Some(window))?;
@@ -127,26 +131,33 @@ impl Rail {
         self.with(|state, _| Ok([state.active.pair.id, state.passive.pair.id]))
     }
 
-    pub(crate) fn connect(&self, course: &Course, [active, passive]: [QueueId; 2]) -> Result<()> {
+    pub(crate) fn connect(&self, path: &Path, [active, passive]: [QueueId; 2]) -> Result<()> {
         self.with(|state, _| {
-            let connected = state.active.pair.connect(course, passive);
-            let connected = connected.and_then(|()| state.passive.pair.connect(course, active));
+            let connected = state.active.pair.connect(path, passive);
+            let connected = connected.and_then(|()| state.passive.pair.connect(path, active));
             connected.map_err(|cause| Error::io(&self.card.nic.name, cause))
         })
     }
 
     /// Changes the state and posts what that allows. Any error ends the link.
-    fn with<T>(&self, change: impl FnOnce(&mut State, &mut Litter) -> Result<T>) -> Result<T> {
-        let mut litter = Litter::default();
+    fn with<T>(
+        &self,
+        change: impl FnOnce(&mut State, &mut DeferredDrop) -> Result<T>,
+    ) -> Result<T> {
+        let mut deferred = DeferredDrop::default();
         let outcome = self.state.lock().as_mut().map(|state| {
             self.failure.check()?;
-            let changed = change(state, &mut litter)?;
-            state.passive.pump().and_then(|()| state.active.pump()).map(|()| changed)
+            let changed = change(state, &mut deferred)?;
+            state
+                .passive
+                .post_pending()
+                .and_then(|()| state.active.post_pending())
+                .map(|()| changed)
         });
         let outcome = outcome.unwrap_or_else(|| Err(closed()));
         let outcome = outcome.map_err(|why| self.failure.set(broken(why)));
-        for job in litter.0.into_iter().filter(|job| !job.is_cut) {
-            if let Kept::Awaited { done, _held, .. } = job.kept {
+        for job in deferred.jobs.into_iter().filter(|job| !job.is_cancelled) {
+            if let Purpose::Awaited { done, _held, .. } = job.purpose {
                 drop(_held);
                 let _ = done.send(());
             }
@@ -158,8 +169,8 @@ impl Rail {
     pub(crate) async fn drive(self: Arc<Self>) {
         let handle = || async {
             self.completions.arm(true)?;
-            while self.with(|state, litter| {
-                self.completions.poll(|it| state.complete(it.id, it.immediate, litter))
+            while self.with(|state, deferred| {
+                self.completions.poll(|it| state.complete(it.id, it.immediate, deferred))
             })? {
                 tokio::task::consume_budget().await;
             }
@@ -180,8 +191,8 @@ impl Rail {
     }
 
     /// Runs requests on what the peer has exposed under `ticket`. WRITEs come with the total that
-    /// this rail is to write there. If the ticket is revoked this never ends: the engine hears why
-    /// from the peer, and drops it.
+    /// this rail is to write there. If the ticket is revoked this never ends: the peer tells the
+    /// engine why, and the engine drops this future.
     ///
     /// # Safety
     /// The requests must name only memory and registrations that `held` keeps, as it allows.
@@ -196,9 +207,11 @@ impl Rail {
         let id = self.with(|state, _| {
             let id = state.new_job();
             if !state.revoked.contains(&ticket) {
-                let kept = Kept::Awaited { ticket, done, _held: _held.clone() };
+                let purpose = Purpose::Awaited { ticket, done, _held: _held.clone() };
                 // SAFETY: the caller vouches for it.
-                unsafe { state.active.submit(id, requests, written.map(|it| (ticket, it)), kept) };
+                unsafe {
+                    state.active.submit(id, requests, written.map(|it| (ticket, it)), purpose)
+                };
             }
             Ok(id)
         })?;
@@ -207,15 +220,15 @@ impl Rail {
         self.outcome(finished).await
     }
 
-    pub(crate) async fn outcome(&self, news: oneshot::Receiver<()>) -> Result<()> {
-        match news.await {
+    pub(crate) async fn outcome(&self, signal: oneshot::Receiver<()>) -> Result<()> {
+        match signal.await {
             Ok(()) => self.failure.check(),
             Err(_) => Err(self.failure.wait().await),
         }
     }
 
     /// Allocates some of the windows that are missing for `count`, and says whether any were.
-    pub(crate) fn stock_up(&self, count: usize) -> Result<bool> {
+    pub(crate) fn allocate_windows(&self, count: usize) -> Result<bool> {
         let missing = self.with(|state, _| Ok(count.saturating_sub(state.free_windows.len())))?;
         let new = (0..missing.min(16)).map(|_| Window::new(&self.card.nic));
         let new = new.collect::<Result<Vec<_>, _>>().map_err(|cause| self.no_window(cause))?;
@@ -231,7 +244,7 @@ impl Rail {
     }
 
     /// Opens `spans` of `held` to the peer until [`close`](Self::close). Returns their keys, and
-    /// news of when they work and of when the peer's last WRITE has landed.
+    /// two signals: when the keys work, and when the peer's last WRITE has landed.
     pub(crate) fn open(
         &self,
         ticket: u32,
@@ -263,20 +276,21 @@ impl Rail {
             if binds.is_empty() {
                 let _ = done.send(());
             } else {
-                let (id, kept) = (state.new_job(), Kept::Awaited { ticket, done, _held: None });
+                let (id, purpose) =
+                    (state.new_job(), Purpose::Awaited { ticket, done, _held: None });
                 // SAFETY: `exposed` keeps the memory until the windows are closed again, which this
                 // queue does in order, or until the pair is gone.
-                unsafe { state.passive.submit(id, binds, None, kept) };
+                unsafe { state.passive.submit(id, binds, None, purpose) };
             }
             Ok((keys, [bound, has_landed]))
         })
     }
 
-    /// Takes an exposure back. Unless the peer is known to be `done` with it, it is asked first.
+    /// Ends an exposure. Unless the peer is known to be `done` with it, it is revoked first.
     pub(crate) fn close(self: &Arc<Self>, ticket: u32, done: bool) {
-        let revoked = self.with(|state, litter| {
+        let revoked = self.with(|state, deferred| {
             let Some(exposed) = state.exposed.get_mut(&ticket).filter(|_| !done) else {
-                state.shut(ticket, litter);
+                state.invalidate(ticket, deferred);
                 return Ok(None);
             };
             exposed.is_revoked = true;
@@ -291,20 +305,21 @@ impl Rail {
         }
     }
 
-    /// Ends the link if `lingers` holds after the grace.
+    /// Ends the link if `is_stuck` still holds after the drain timeout.
     fn fence_later(
         self: &Arc<Self>,
         writable: bool,
-        lingers: impl Fn(&State) -> bool + Send + 'static,
+        is_stuck: impl Fn(&State) -> bool + Send + 'static,
     ) {
-        let (rail, grace) = (Arc::downgrade(self), if writable { GRACE } else { self.link_limit });
+        let (rail, timeout) =
+            (Arc::downgrade(self), if writable { DRAIN_TIMEOUT } else { self.link_limit });
         self.runtime.spawn(async move {
-            tokio::time::sleep(grace).await;
+            tokio::time::sleep(timeout).await;
             let Some(rail) = rail.upgrade() else { return };
-            let _ = rail.with(|state, litter| {
+            let _ = rail.with(|state, deferred| {
                 // It may be this process that was held up.
-                while rail.completions.poll(|it| state.complete(it.id, it.immediate, litter))? {}
-                match lingers(state) {
+                while rail.completions.poll(|it| state.complete(it.id, it.immediate, deferred))? {}
+                match is_stuck(state) {
                     true => Err(Error::unavailable("a stopped transfer did not drain in time")),
                     false => Ok(()),
                 }
@@ -313,7 +328,7 @@ impl Rail {
     }
 }
 
-/// Cuts a job short if its future is dropped.
+/// Cancels a job if its future is dropped.
 struct Running<'a> {
     rail: &'a Arc<Rail>,
     id: u64,
@@ -323,8 +338,8 @@ struct Running<'a> {
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         let id = self.id;
-        let draining = self.rail.with(|state, litter| {
-            litter.0.extend(state.active.cut(id));
+        let draining = self.rail.with(|state, deferred| {
+            deferred.jobs.extend(state.active.cancel(id));
             Ok(state.active.has(id))
         });
         if draining.unwrap_or(false) {
@@ -343,33 +358,34 @@ impl State {
         let id = self.new_job();
         let queue = if through == ACTIVE { &mut self.active } else { &mut self.passive };
         // SAFETY: a signal names no memory.
-        unsafe { queue.submit(id, [request].into(), None, Kept::Signal) };
+        unsafe { queue.submit(id, [request].into(), None, Purpose::Signal) };
     }
 
-    fn complete(&mut self, id: u64, immediate: u32, litter: &mut Litter) -> Result<()> {
+    fn complete(&mut self, id: u64, immediate: u32, deferred: &mut DeferredDrop) -> Result<()> {
         let ticket = immediate & !RELEASED;
         if id == ACTIVE[0] {
-            litter.0.extend(self.active.complete());
+            deferred.jobs.extend(self.active.complete());
         } else if id == PASSIVE[0] {
             match self.passive.complete() {
-                Some(Job { kept: Kept::Closing(ticket), .. }) => self.forget(ticket, litter),
-                job => litter.0.extend(job),
+                Some(Job { purpose: Purpose::Closing(ticket), .. }) => {
+                    self.forget(ticket, deferred)
+                }
+                job => deferred.jobs.extend(job),
             }
         } else if id == ACTIVE[1] {
-            self.active.pair.expect_signal(id)?;
+            self.active.pair.post_signal_receive(id)?;
             self.revoked.truncate(MAX_REVOKED - 1);
             self.revoked.push_front(ticket);
-            let is_for_it =
-                |kept: &Kept| matches!(kept, Kept::Awaited { ticket: it, .. } if *it == ticket);
-            litter.0.extend(self.active.give_up(ticket, is_for_it));
+            let is_for_it = |purpose: &Purpose| matches!(purpose, Purpose::Awaited { ticket: it, .. } if *it == ticket);
+            deferred.jobs.extend(self.active.cancel_ticket(ticket, is_for_it));
             self.signal(ACTIVE, Request::message(ticket | RELEASED).after_reads());
         } else {
-            self.passive.pair.expect_signal(id)?;
+            self.passive.pair.post_signal_receive(id)?;
             match self.exposed.get_mut(&ticket) {
                 Some(exposed) if immediate == ticket => {
                     _ = exposed.landed.take().map(|it| it.send(()))
                 }
-                Some(Exposed { is_revoked: true, .. }) => self.shut(ticket, litter),
+                Some(Exposed { is_revoked: true, .. }) => self.invalidate(ticket, deferred),
                 _ => {}
             }
         }
@@ -377,29 +393,29 @@ impl State {
     }
 
     /// Invalidates an exposure's windows, and lets go of its memory once that is done.
-    fn shut(&mut self, ticket: u32, litter: &mut Litter) {
+    fn invalidate(&mut self, ticket: u32, deferred: &mut DeferredDrop) {
         let Some(exposed) = self.exposed.get_mut(&ticket) else { return };
         exposed.is_revoked = false;
         let requests =
             VecDeque::from_iter(exposed.windows.iter().map(|&at| self.windows[at].invalidate()));
         if requests.is_empty() {
-            return self.forget(ticket, litter);
+            return self.forget(ticket, deferred);
         }
         let id = self.new_job();
         // SAFETY: they name only windows, which stay until no request is left.
-        unsafe { self.passive.submit(id, requests, None, Kept::Closing(ticket)) };
+        unsafe { self.passive.submit(id, requests, None, Purpose::Closing(ticket)) };
     }
 
-    fn forget(&mut self, ticket: u32, litter: &mut Litter) {
+    fn forget(&mut self, ticket: u32, deferred: &mut DeferredDrop) {
         let exposed = self.exposed.remove(&ticket);
         self.free_windows.extend(exposed.iter().flat_map(|exposed| &exposed.windows));
-        litter.1.extend(exposed);
+        deferred.exposures.extend(exposed);
     }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
-        // Or a bind that is still queued could meet a window that is gone.
+        // Or a bind that is still queued could name a window that is gone.
         self.passive.pair.fail();
         self.active.pair.fail();
     }

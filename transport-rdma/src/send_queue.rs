@@ -13,8 +13,8 @@ pub(crate) struct Job<K> {
     posted: usize,
     /// The ticket whose destination it writes to.
     fills: Option<u32>,
-    pub(crate) is_cut: bool,
-    pub(crate) kept: K,
+    pub(crate) is_cancelled: bool,
+    pub(crate) purpose: K,
 }
 
 pub(crate) struct SendQueue<K> {
@@ -44,25 +44,25 @@ impl<K> SendQueue<K> {
     /// it through this queue, by this job and others.
     ///
     /// # Safety
-    /// `kept`, with whatever outlives this queue's pair, must meet [`QueuePair::post`]'s terms.
+    /// `purpose`, with whatever outlives this queue's pair, must satisfy [`QueuePair::post`]'s contract.
     pub(crate) unsafe fn submit(
         &mut self,
         id: u64,
         requests: VecDeque<Request>,
         fills: Option<(u32, usize)>,
-        kept: K,
+        purpose: K,
     ) {
         let jumps = self.window.is_some() && requests[0].bytes() == 0;
         if let Some((ticket, total)) = fills {
             self.unwritten.entry(ticket).or_insert(total);
         }
         let fills = fills.map(|(ticket, _)| ticket);
-        self.jobs.insert(id, Job { requests, posted: 0, fills, is_cut: false, kept });
+        self.jobs.insert(id, Job { requests, posted: 0, fills, is_cancelled: false, purpose });
         if jumps { self.turns.push_front(id) } else { self.turns.push_back(id) }
     }
 
     /// Posts what there is room for.
-    pub(crate) fn pump(&mut self) -> Result<()> {
+    pub(crate) fn post_pending(&mut self) -> Result<()> {
         let (depth, window) = (self.pair.capacity.sends, self.window.unwrap_or(usize::MAX));
         // With four batches in flight, the card has work while a completion is on its way to us.
         let most = (depth / 4, window / 4);
@@ -70,7 +70,9 @@ impl<K> SendQueue<K> {
             && self.in_flight.1 < window
             && let Some(id) = self.turns.pop_front()
         {
-            let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_cut) else { continue };
+            let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_cancelled) else {
+                continue;
+            };
             let (mut batch, mut bytes) = (Vec::new(), 0);
             while batch.len() < most.0
                 && bytes < most.1
@@ -82,7 +84,7 @@ impl<K> SendQueue<K> {
             if let Some(Entry::Occupied(mut left)) = job.fills.map(|it| self.unwritten.entry(it)) {
                 *left.get_mut() = left.get().saturating_sub(bytes);
                 if let (0, Some(last)) = (*left.get(), batch.last_mut()) {
-                    last.announce(left.remove_entry().0);
+                    last.set_immediate(left.remove_entry().0);
                 }
             }
             match self.window {
@@ -108,9 +110,9 @@ impl<K> SendQueue<K> {
     }
 
     /// Posts no more of a job. Returns it, unless the card is still at work on it.
-    pub(crate) fn cut(&mut self, id: u64) -> Option<Job<K>> {
+    pub(crate) fn cancel(&mut self, id: u64) -> Option<Job<K>> {
         let job = self.jobs.get_mut(&id)?;
-        (job.is_cut, job.requests) = (true, VecDeque::new());
+        (job.is_cancelled, job.requests) = (true, VecDeque::new());
         self.take_if_over(id)
     }
 
@@ -119,11 +121,15 @@ impl<K> SendQueue<K> {
         (job.get().posted == 0 && job.get().requests.is_empty()).then(|| job.remove())
     }
 
-    /// Cuts the jobs that `chosen` picks, which are all that there will be for `ticket`.
-    pub(crate) fn give_up(&mut self, ticket: u32, chosen: impl Fn(&K) -> bool) -> Vec<Job<K>> {
+    /// Cancels the jobs that `chosen` picks, which are all that there will be for `ticket`.
+    pub(crate) fn cancel_ticket(
+        &mut self,
+        ticket: u32,
+        chosen: impl Fn(&K) -> bool,
+    ) -> Vec<Job<K>> {
         self.unwritten.remove(&ticket);
-        let ids = self.jobs.iter().filter(|(_, job)| chosen(&job.kept)).map(|(id, _)| *id);
-        Vec::from_iter(ids).into_iter().filter_map(|id| self.cut(id)).collect()
+        let ids = self.jobs.iter().filter(|(_, job)| chosen(&job.purpose)).map(|(id, _)| *id);
+        Vec::from_iter(ids).into_iter().filter_map(|id| self.cancel(id)).collect()
     }
 
     pub(crate) fn has(&self, id: u64) -> bool {

@@ -28,7 +28,7 @@ use crate::{
     cma::{Process, credentials},
     devices::{Devices, Handles},
     files::{self, FileRun, Mapped, Sent},
-    message::{Descriptor, Direct, Letter, Message, Outbox},
+    message::{Descriptor, Direct, Message, Outbox, Outgoing},
     segment,
     slots::{Batch, Slots},
     socket,
@@ -39,7 +39,7 @@ const MIN_FILE_RUN: usize = 256;
 const MIN_ATTACH_RUN: usize = 2048;
 const MAX_RUNS: usize = 1 << 22;
 /// Slots that have been idle for this long give their memory back.
-const REST_AFTER: Duration = Duration::from_secs(2);
+const RELEASE_AFTER: Duration = Duration::from_secs(2);
 
 pub(crate) struct Bulk {
     shared: Arc<Shared>,
@@ -111,7 +111,7 @@ impl Bulk {
         let Descriptor { ticket, direct } =
             postcard::from_bytes(descriptor).map_err(Error::protocol)?;
         let Shared { outbox, mapped, slots, copies, .. } = &*self.shared;
-        let obstacle = match (direct, self.peer) {
+        let fallback_reason = match (direct, self.peer) {
             (Direct::Device(_), _) => {
                 return self.devices.pull((ticket, offset), dst, &**copies).await;
             }
@@ -136,7 +136,7 @@ impl Bulk {
             _ => None,
         };
         slots.pull((ticket, offset), dst, outbox, &**copies).await?;
-        if let Some(error) = obstacle {
+        if let Some(error) = fallback_reason {
             static LOGGED: std::sync::Once = std::sync::Once::new();
             LOGGED.call_once(|| tracing::warn!(target: "tensorlane", %error, "shm took two copies in place of one"));
         }
@@ -182,16 +182,16 @@ impl Shared {
     }
 
     async fn fill(&self, mut asked: watch::Receiver<Option<Batch>>) -> Result<()> {
-        let mut resting = true;
+        let mut is_released = true;
         loop {
             tokio::select! {
                 changed = asked.changed() => if changed.is_err() { return Ok(()) },
-                () = sleep(REST_AFTER), if !resting => {
-                    resting = self.slots.rest();
+                () = sleep(RELEASE_AFTER), if !is_released => {
+                    is_released = self.slots.release_memory();
                     continue;
                 }
             }
-            resting = false;
+            is_released = false;
             let Some(batch) = *asked.borrow_and_update() else { continue };
             let source = || self.exposed.lock().get(&batch.ticket).cloned();
             self.slots.fill(batch, source, &*self.copies).await?;
@@ -201,7 +201,7 @@ impl Shared {
 
 async fn write(
     socket: &AsyncFd<OwnedFd>,
-    mut outgoing: mpsc::UnboundedReceiver<Letter>,
+    mut outgoing: mpsc::UnboundedReceiver<Outgoing>,
     files: &Sent,
 ) -> Result<()> {
     while let Some((message, buffer)) = outgoing.recv().await {

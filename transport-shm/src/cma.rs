@@ -17,7 +17,7 @@ const MAX_IOVECS: usize = 1024;
 const PACK_BELOW: usize = 256;
 
 /// What `doctor` can tell without a peer.
-pub(crate) fn outlook() -> String {
+pub(crate) fn describe_support() -> String {
     let (source, mut copy) = (1u8, 0u8);
     let us = Process(std::process::id() as libc::pid_t);
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
@@ -51,10 +51,10 @@ pub(crate) struct Process(libc::pid_t);
 
 impl Process {
     /// The process at the other end of `socket`, if it has the nonce at the address that its
-    /// `invitation` gives. The id comes from the kernel, translated to our namespace; one that the
+    /// `challenge` gives. The id comes from the kernel, translated to our namespace; one that the
     /// peer told us could name any process.
-    pub(crate) fn probe(socket: &OwnedFd, invitation: &[u8]) -> Result<Self, String> {
-        let (nonce, address) = invitation.split_last_chunk().ok_or("it is turned off")?;
+    pub(crate) fn probe(socket: &OwnedFd, challenge: &[u8]) -> Result<Self, String> {
+        let (nonce, address) = challenge.split_last_chunk().ok_or("it is turned off")?;
         let peer = credentials(socket);
         if peer.pid == 0 {
             return Err("the processes are in different PID namespaces".into());

@@ -36,7 +36,7 @@ fn exported(buffer: &Buffer) -> Result<Arc<Exported>> {
     buffer.attachment(0, || Err(Error::new(Code::Internal, "the buffer has not been exported")))
 }
 
-fn misfit() -> Error {
+fn mismatch() -> Error {
     Error::protocol("its handles do not fit the value")
 }
 
@@ -97,7 +97,7 @@ impl Devices {
         let imported: Imported =
             imported.map_err(|why| why.context("the IPC handle cannot be opened"))?;
         if imported.iter().any(|(_, src)| src.len() != dst.len()) {
-            return Err(misfit());
+            return Err(mismatch());
         }
         self.imported.lock().insert(ticket, imported);
         // The transfer pulls once for each device, or never.
@@ -123,7 +123,7 @@ impl Devices {
         for (at, device, stretch) in stretches(&dst) {
             let src =
                 imported.iter().find(|(on, src)| *on == device && offset + dst.len() <= src.len());
-            let (_, src) = src.ok_or_else(misfit)?;
+            let (_, src) = src.ok_or_else(mismatch)?;
             let start = offset + at;
             copies.copy(src.slice(start..start + stretch.len()), stretch, options).await?;
         }

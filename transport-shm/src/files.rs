@@ -12,7 +12,7 @@ use tokio::sync::{mpsc::WeakUnboundedSender, watch};
 use transport_core::{Buffer, Bundle, DType, Region, Result, Tensor, transport::views_of_runs};
 
 use crate::{
-    message::{Letter, Message, Outbox},
+    message::{Message, Outbox, Outgoing},
     segment,
 };
 
@@ -30,7 +30,7 @@ pub(crate) enum FileRun {
 /// Attached to a shareable buffer: the links on which it has been sent.
 struct Shared {
     id: u64,
-    links: Mutex<Vec<WeakUnboundedSender<Letter>>>,
+    links: Mutex<Vec<WeakUnboundedSender<Outgoing>>>,
 }
 
 impl Drop for Shared {

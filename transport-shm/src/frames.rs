@@ -1,8 +1,8 @@
 //! Frames through two rings, one in each side's segment.
 //!
 //! Each side writes only its own segment: its ring, how far it has filled that, and how far it has
-//! read the other. Before it sleeps it counts up a word there, and the peer rings its bell, an
-//! `eventfd`, once for each count that it sees. So a spinning reader costs the writer no system call.
+//! read the other. Before it sleeps, it increments a wait counter there. The peer writes to its
+//! notifier, an `eventfd`, once for each new count. So a spinning reader costs the writer no system call.
 
 use std::{
     os::fd::OwnedFd,
@@ -74,15 +74,15 @@ impl Segment {
 pub(crate) struct FrameRings {
     ours: Segment,
     theirs: Segment,
-    their_bell: OwnedFd,
+    their_notifier: OwnedFd,
     /// Our own copies of `Written` and `Read`, and the peer's `Read` when we last looked.
     written: AtomicU64,
     read: AtomicU64,
     peer_read: AtomicU64,
-    /// The peer's counts of waits that we have already rung for.
-    rung_for_bytes: AtomicU64,
-    rung_for_room: AtomicU64,
-    /// The reader and the writer, who are both woken by our bell.
+    /// The peer's counts of waits that we have already notified it of.
+    notified_for_bytes: AtomicU64,
+    notified_for_room: AtomicU64,
+    /// The reader and the writer, who are both woken by our notifier.
     sleepers: Arc<[AtomicWaker; 2]>,
     _listener: AbortOnDropHandle<()>,
     bulk: Arc<Bulk>,
@@ -93,37 +93,38 @@ impl FrameRings {
     /// In both pairs, ours comes first.
     pub(crate) fn new(
         segments: [Buffer; 2],
-        bells: [OwnedFd; 2],
+        notifiers: [OwnedFd; 2],
         bulk: Arc<Bulk>,
         detail: String,
     ) -> Result<Self> {
         if segments.iter().any(|segment| segment.len() != SEGMENT) {
             return Err(Error::protocol("a ring of another size"));
         }
-        let ([ours, theirs], [our_bell, their_bell]) = (segments.map(Segment), bells);
+        let ([ours, theirs], [our_notifier, their_notifier]) = (segments.map(Segment), notifiers);
         // SAFETY: an `OwnedFd` stays open.
-        let our_bell = unsafe { AsyncFd::register_with_interest(our_bell, Interest::READABLE) }
-            .map_err(broken)?;
+        let our_notifier =
+            unsafe { AsyncFd::register_with_interest(our_notifier, Interest::READABLE) }
+                .map_err(broken)?;
         let sleepers = Arc::<[AtomicWaker; 2]>::default();
         let to_wake = sleepers.clone();
-        // The bell is never read: each ring is an edge of its own, and the count cannot overflow.
+        // The `eventfd` is never read: each write is an edge of its own, and the count cannot overflow.
         let listener = tokio::spawn(async move {
-            while let Ok(mut rung) = our_bell.readable().await {
-                rung.clear_ready();
+            while let Ok(mut ready) = our_notifier.readable().await {
+                ready.clear_ready();
                 to_wake.iter().for_each(AtomicWaker::wake);
             }
         });
-        let [written, read, peer_read, rung_for_bytes, rung_for_room] = Default::default();
+        let [written, read, peer_read, notified_for_bytes, notified_for_room] = Default::default();
         let _listener = AbortOnDropHandle::new(listener);
         Ok(Self {
             ours,
             theirs,
-            their_bell,
+            their_notifier,
             written,
             read,
             peer_read,
-            rung_for_bytes,
-            rung_for_room,
+            notified_for_bytes,
+            notified_for_room,
             sleepers,
             _listener,
             bulk,
@@ -133,14 +134,14 @@ impl FrameRings {
 
     /// Moves one of our words on, and wakes the peer if it sleeps for that.
     #[inline]
-    fn publish(&self, word: Word, value: u64, waits: Word, rung: &AtomicU64) {
+    fn publish(&self, word: Word, value: u64, waits: Word, notified: &AtomicU64) {
         self.ours.word(word).store(value, Release);
         // Pairs with the fence in `announce_wait`: either we see its count, or it sees our word.
         fence(SeqCst);
         let waits = self.theirs.word(waits).load(Relaxed);
-        if waits != rung.load(Relaxed) {
-            rung.store(waits, Relaxed);
-            let _ = rustix::io::write(&self.their_bell, &1u64.to_ne_bytes());
+        if waits != notified.load(Relaxed) {
+            notified.store(waits, Relaxed);
+            let _ = rustix::io::write(&self.their_notifier, &1u64.to_ne_bytes());
         }
     }
 
@@ -178,7 +179,7 @@ impl FrameRings {
             Word::Written,
             written + len as u64,
             Word::WaitsForBytes,
-            &self.rung_for_bytes,
+            &self.notified_for_bytes,
         );
         Poll::Ready(Ok(len))
     }
@@ -206,7 +207,7 @@ impl FrameRings {
             }
         }
         self.read.store(read + len as u64, Relaxed);
-        self.publish(Word::Read, read + len as u64, Word::WaitsForRoom, &self.rung_for_room);
+        self.publish(Word::Read, read + len as u64, Word::WaitsForRoom, &self.notified_for_room);
         Poll::Ready(Ok(len))
     }
 }

@@ -21,10 +21,10 @@
 
 mod bulk;
 mod cma;
+mod connect;
 mod devices;
 mod files;
 mod frames;
-mod meet;
 mod message;
 mod pages;
 mod segment;
@@ -77,7 +77,11 @@ impl Transport for Shm {
                 .context("no sealed memory files")
                 .with_remedy("use Linux 5.1 or later, and allow memfd_create")
         })?;
-        Ok(if self.attach { cma::outlook() } else { "cross-memory attach is turned off".into() })
+        Ok(if self.attach {
+            cma::describe_support()
+        } else {
+            "cross-memory attach is turned off".into()
+        })
     }
 
     fn reaches(&self, device: &dyn Device) -> Result<()> {
@@ -90,43 +94,41 @@ impl Transport for Shm {
     }
 
     async fn connect(&self, pairing: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
-        let socket = meet::meet(pairing).await?;
+        let socket = connect::connect(pairing).await?;
         let (our_ring, (our_slots, slots_file)) =
             (Buffer::shareable(frames::SEGMENT)?, segment::scratch(slots::SEGMENT)?);
-        let our_bell =
+        let our_notifier =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(broken)?;
         let files =
-            our_ring.shared_file().into_iter().chain([slots_file.as_fd(), our_bell.as_fd()]);
+            our_ring.shared_file().into_iter().chain([slots_file.as_fd(), our_notifier.as_fd()]);
         socket::send(&socket, &[0], &Vec::from_iter(files)).map_err(broken)?;
 
         // Each side tries to read a number from the other's memory, and says how that went.
         let nonce = Box::new(random::<16>()?);
-        let invitation = [&nonce[..], &(nonce.as_ptr().addr() as u64).to_le_bytes()].concat();
-        let invitation = pairing.exchange(if self.attach { &invitation } else { &[] }).await?;
+        let challenge = [&nonce[..], &(nonce.as_ptr().addr() as u64).to_le_bytes()].concat();
+        let challenge = pairing.exchange(if self.attach { &challenge } else { &[] }).await?;
         let peer = match self.attach {
-            true => Process::probe(&socket, &invitation),
+            true => Process::probe(&socket, &challenge),
             false => Err("it is turned off".to_owned()),
         };
-        let their_obstacle =
+        let their_reason =
             pairing.exchange(peer.as_ref().err().map_or(&[], |why| why.as_bytes())).await?;
-        let path = |obstacle: Option<&str>| match obstacle {
+        let path = |fallback_reason: Option<&str>| match fallback_reason {
             None => "one copy by cross-memory attach".to_owned(),
             Some(why) => {
                 format!("two copies through a shared ring (no cross-memory attach: {why})")
             }
         };
-        let their_obstacle =
-            Some(String::from_utf8_lossy(&their_obstacle)).filter(|why| !why.is_empty());
-        let detail = match (
-            path(their_obstacle.as_deref()),
-            path(peer.as_ref().err().map(String::as_str)),
-        ) {
-            (sending, receiving) if sending == receiving => sending,
-            (sending, receiving) => format!("sending: {sending}; receiving: {receiving}"),
-        };
+        let their_reason =
+            Some(String::from_utf8_lossy(&their_reason)).filter(|why| !why.is_empty());
+        let detail =
+            match (path(their_reason.as_deref()), path(peer.as_ref().err().map(String::as_str))) {
+                (sending, receiving) if sending == receiving => sending,
+                (sending, receiving) => format!("sending: {sending}; receiving: {receiving}"),
+            };
 
         let (_, files) = socket::recv(&socket, &mut [0]).map_err(broken)?;
-        let [their_ring, their_slots, their_bell] = files
+        let [their_ring, their_slots, their_notifier] = files
             .try_into()
             .map_err(|_| broken("its files did not arrive; are descriptors short?"))?;
         let slots =
@@ -137,14 +139,14 @@ impl Transport for Shm {
                 socket,
                 slots,
                 peer.ok(),
-                their_obstacle.is_none(),
+                their_reason.is_none(),
                 pairing.copies().clone(),
                 Devices::new(pairing.devices()),
             )?
         };
         let rings = FrameRings::new(
             [our_ring, segment::map(their_ring)?],
-            [our_bell, their_bell],
+            [our_notifier, their_notifier],
             bulk,
             detail,
         )?;

@@ -23,8 +23,8 @@ pub(crate) enum Message {
 }
 
 /// A message for the peer, and the buffer whose file goes with it.
-pub(crate) type Letter = (Message, Option<Buffer>);
-pub(crate) type Outbox = mpsc::UnboundedSender<Letter>;
+pub(crate) type Outgoing = (Message, Option<Buffer>);
+pub(crate) type Outbox = mpsc::UnboundedSender<Outgoing>;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Descriptor {

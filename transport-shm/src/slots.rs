@@ -31,9 +31,10 @@ const BATCH: usize = 32 << 20;
 const FILLED: usize = 0;
 const EMPTIED: usize = 128;
 
-/// After its spin, a wait takes naps that are shorter than the ring is deep, and than tokio's timer can be.
-const NAP: Duration = Duration::from_micros(30);
-const NAP_FOR: Duration = Duration::from_millis(3);
+/// After its spin, a wait sleeps in steps of this length, for up to `SLEEP_FOR`. A step is shorter than
+/// the ring takes to fill, which tokio's timer cannot do.
+const SLEEP: Duration = Duration::from_micros(30);
+const SLEEP_FOR: Duration = Duration::from_millis(3);
 
 /// Asks for `len` bytes from `offset` of an exposure, in the slots from `first` on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -88,7 +89,7 @@ impl Slots {
 
     /// Gives back the memory of our slots, unless the peer has yet to read some. Says whether it did.
     /// It must not overlap [`fill`](Self::fill).
-    pub(crate) fn rest(&self) -> bool {
+    pub(crate) fn release_memory(&self) -> bool {
         let drained = self.their_word(EMPTIED) >= self.our_word(FILLED).load(Ordering::Relaxed);
         if drained {
             segment::empty(&self.headers[0], HEADER);
@@ -156,12 +157,12 @@ impl Slots {
         let started = Instant::now();
         while !ready() {
             match started.elapsed() {
-                waited if waited < self.spin.min(NAP_FOR / 4) => std::thread::yield_now(),
-                waited if waited < NAP_FOR => {
-                    std::thread::sleep(NAP);
+                waited if waited < self.spin.min(SLEEP_FOR / 4) => std::thread::yield_now(),
+                waited if waited < SLEEP_FOR => {
+                    std::thread::sleep(SLEEP);
                     yield_now().await;
                 }
-                _ => tokio::time::sleep(NAP).await,
+                _ => tokio::time::sleep(SLEEP).await,
             }
         }
     }

@@ -19,7 +19,7 @@ const TOP_RATE: f64 = 4e9;
 /// Enough to keep both ends busy while either waits for a core.
 const LEAST_CAP: u64 = 512 << 10;
 /// The least round trip is forgotten after one or two of these, as a path may get longer.
-const MEMORY: Duration = Duration::from_secs(1);
+const PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) struct ShortQueue;
 
@@ -42,11 +42,11 @@ struct Cap {
 
 impl Cap {
     fn new(now: Instant) -> Self {
-        Self { least: [MEMORY; 2], period_began: now, odd: false }
+        Self { least: [PERIOD; 2], period_began: now, odd: false }
     }
 
-    fn note(&mut self, now: Instant, round_trip: Duration) {
-        if now >= self.period_began + MEMORY {
+    fn record(&mut self, now: Instant, round_trip: Duration) {
+        if now >= self.period_began + PERIOD {
             (self.least, self.period_began) = ([round_trip, self.least[0]], now);
         }
         self.least[0] = self.least[0].min(round_trip);
@@ -65,7 +65,7 @@ struct Capped {
 
 impl Controller for Capped {
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, idle: bool, rtt: &RttEstimator) {
-        self.cap.note(now, now - sent);
+        self.cap.record(now, now - sent);
         // A window that is not used must not grow, or a loss would not shrink it enough.
         self.cubic.on_ack(now, sent, bytes, idle || self.cubic.window() > self.cap.bytes(), rtt);
     }
@@ -109,7 +109,7 @@ mod tests {
         let mut cap = Cap::new(start);
         let samples = [(0, 50), (500, 20_000), (1000, 20_000), (2000, 20_000), (2001, 50)];
         let caps = samples.map(|(ms, micros)| {
-            cap.note(start + Duration::from_millis(ms), Duration::from_micros(micros));
+            cap.record(start + Duration::from_millis(ms), Duration::from_micros(micros));
             cap.bytes()
         });
         assert_eq!(caps, [LEAST_CAP, LEAST_CAP, LEAST_CAP, 80_000_000, LEAST_CAP]);

@@ -22,7 +22,7 @@ use transport_core::{
     transport::{Chunk, Direction, Exposure, Inbound, MemoryManager, Pushed, offer_core},
 };
 
-use crate::{broken, loans::Loans};
+use crate::{broken, splice::SplicedPages};
 
 /// Transfers take turns by the chunk, so a small one waits behind no more than this.
 const MAX_CHUNK: usize = 4 << 20;
@@ -57,8 +57,8 @@ pub(crate) trait Sink: Send + 'static {
         false
     }
 
-    /// Its books, if what it lends may have to be recalled.
-    fn loans(&self) -> Option<Arc<Loans>> {
+    /// Its record of spliced pages, if they may have to be recalled.
+    fn spliced(&self) -> Option<Arc<SplicedPages>> {
         None
     }
 }
@@ -71,7 +71,7 @@ pub(crate) trait Source: Send + 'static {
     fn poll_region(&mut self, cx: &mut Context<'_>, dst: &Region) -> Poll<io::Result<usize>>;
 }
 
-pub(crate) type Halves = (Box<dyn Sink>, Box<dyn Source>);
+pub(crate) type LaneEnds = (Box<dyn Sink>, Box<dyn Source>);
 
 pub(crate) struct Lanes {
     inbound: Inbound,
@@ -80,15 +80,15 @@ pub(crate) struct Lanes {
     turns: Arc<Semaphore>,
     count: usize,
     can_lend: bool,
-    loans: Vec<Arc<Loans>>,
+    spliced: Vec<Arc<SplicedPages>>,
     closed: CancellationToken,
 }
 
 impl Lanes {
     /// Call this in the context of the bulk runtime.
-    pub(crate) fn start(halves: Vec<Halves>) -> Arc<Self> {
+    pub(crate) fn start(lane_ends: Vec<LaneEnds>) -> Arc<Self> {
         let (inbound, closed) = (Inbound::default(), CancellationToken::new());
-        let (sinks, sources): (Vec<_>, Vec<_>) = halves.into_iter().unzip();
+        let (sinks, sources): (Vec<_>, Vec<_>) = lane_ends.into_iter().unzip();
         for mut source in sources {
             let inbound = inbound.clone();
             tokio::spawn(closed.clone().run_until_cancelled_owned(async move {
@@ -100,7 +100,7 @@ impl Lanes {
         let turns = Arc::new(Semaphore::new(count));
         Arc::new(Self {
             inbound,
-            loans: sinks.iter().filter_map(|sink| sink.loans()).collect(),
+            spliced: sinks.iter().filter_map(|sink| sink.spliced()).collect(),
             idle: Arc::new(Mutex::new(sinks)),
             turns,
             count,
@@ -127,7 +127,8 @@ impl MemoryManager for Lanes {
     }
 
     async fn recall(&self) {
-        let recalls = self.loans.iter().cloned().map(|loans| async move { loans.recall().await });
+        let recalls =
+            self.spliced.iter().cloned().map(|spliced| async move { spliced.recall().await });
         JoinSet::from_iter(recalls).join_all().await;
     }
 
@@ -207,7 +208,7 @@ impl Lane {
     }
 }
 
-/// Whether an imported tensor was at fault, and not the lane.
+/// Whether the error came from an imported tensor's memory, and not from the lane.
 fn is_bad_memory(cause: &io::Error) -> bool {
     cause.raw_os_error() == Some(libc::EFAULT)
 }

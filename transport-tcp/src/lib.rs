@@ -14,11 +14,11 @@
 mod congestion;
 mod frames;
 mod lanes;
-mod loans;
 #[cfg(feature = "quic")]
 #[doc(hidden)]
 pub mod quic;
 mod socket;
+mod splice;
 #[cfg(feature = "tls")]
 mod stream;
 #[cfg(feature = "tls")]
@@ -35,7 +35,7 @@ use transport_core::{
 #[cfg(feature = "quic")]
 #[doc(inline)]
 pub use self::quic::Quic;
-use self::{frames::FrameSocket, lanes::Lanes, loans::Lending};
+use self::{frames::FrameSocket, lanes::Lanes, splice::SpliceMode};
 
 const MAX_LANES: usize = 64;
 
@@ -105,14 +105,15 @@ impl Transport for Tcp {
             return tls::secure(self.identity.get()?, pairing, frames, lanes).await;
         }
         let _context = pairing.bulk_runtime().enter();
-        let lending = if self.splice { Lending::over(local, peer, claimed) } else { Lending::Off };
-        let halves = lanes.into_iter().map(|lane| socket::split(lane, lending));
-        let halves = halves.collect::<std::io::Result<_>>().map_err(broken)?;
+        let splice_mode =
+            if self.splice { SpliceMode::over(local, peer, claimed) } else { SpliceMode::Off };
+        let lane_ends = lanes.into_iter().map(|lane| socket::split(lane, splice_mode));
+        let lane_ends = lane_ends.collect::<std::io::Result<_>>().map_err(broken)?;
         let detail = format!(
             "{count} bulk connections{}",
-            if lending == Lending::Off { "" } else { ", spliced" }
+            if splice_mode == SpliceMode::Off { "" } else { ", spliced" }
         );
-        Ok(Arc::new(FrameSocket::new(frames, Lanes::start(halves), detail)))
+        Ok(Arc::new(FrameSocket::new(frames, Lanes::start(lane_ends), detail)))
     }
 }
 

@@ -88,7 +88,7 @@ impl Transport for Quic {
         };
         frames.0.set_priority(1).map_err(broken)?;
         let _context = pairing.bulk_runtime().enter();
-        let lanes = Lanes::start(vec![stream::halves(sink, source)]);
+        let lanes = Lanes::start(vec![stream::lane_ends(sink, source)]);
         let link = StreamLink::new(tokio::io::join(frames.1, frames.0));
         Ok(Arc::new(link.with_memory(lanes).with_detail("1 bulk stream, TLS 1.3")))
     }
@@ -106,9 +106,9 @@ impl Quic {
         identity: &Identity,
         pairing: &mut Pairing<'_>,
     ) -> Result<(Stream, Stream)> {
-        let invitation = pairing.exchange(&[]).await?;
+        let server_info = pairing.exchange(&[]).await?;
         let malformed = || Error::protocol("a malformed QUIC invitation");
-        let (port, rest) = invitation.split_first_chunk().ok_or_else(malformed)?;
+        let (port, rest) = server_info.split_first_chunk().ok_or_else(malformed)?;
         let (token, certificate): (&Token, _) = rest.split_first_chunk().ok_or_else(malformed)?;
         let (ours, mut server) = (self.listener(pairing)?, pairing.peer_addr());
         // Zero stands for the port that we dialled, which may have been translated on the way.
@@ -207,7 +207,7 @@ fn tuning(address: SocketAddr, window: Option<u32>) -> Arc<TransportConfig> {
         .congestion_controller_factory(Arc::new(ShortQueue))
         .mtu_discovery_config(Some(discovery))
         .enable_segmentation_offload(true)
-        // The engine's heartbeat decides whether the peer lives. This only clears up after it.
+        // The engine's heartbeat decides whether the peer lives. This only frees a dead connection.
         .max_idle_timeout(Some(VarInt::from_u32(120_000).into()))
         .keep_alive_interval(Some(Duration::from_secs(10)));
     if address.ip().is_loopback() {
@@ -219,7 +219,7 @@ fn tuning(address: SocketAddr, window: Option<u32>) -> Arc<TransportConfig> {
 fn endpoint(address: SocketAddr) -> Result<Endpoint> {
     let unbound = |cause| Error::io(format_args!("cannot bind UDP at {address}"), cause);
     let socket = UdpSocket::bind(address).map_err(unbound)?;
-    // The kernel cuts these down to its limits, of which the probe tells.
+    // The kernel cuts these down to its limits, which the probe reports.
     let _ = SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER);
     let _ = SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER);
     let mut config = EndpointConfig::default();

@@ -16,8 +16,8 @@ use tokio::io::unix::AsyncFd;
 use transport_core::Region;
 
 use crate::{
-    lanes::{Halves, Sink, Source},
-    loans::{Lending, Loans},
+    lanes::{LaneEnds, Sink, Source},
+    splice::{SpliceMode, SplicedPages},
 };
 
 /// The most iovecs that one call takes.
@@ -31,13 +31,14 @@ const MIN_PIPE_BYTES: usize = 256 << 10;
 pub(crate) type Socket = Arc<AsyncFd<TcpStream>>;
 
 /// Call this in the context of the bulk runtime.
-pub(crate) fn split(socket: TcpStream, lending: Lending) -> io::Result<Halves> {
+pub(crate) fn split(socket: TcpStream, splice_mode: SpliceMode) -> io::Result<LaneEnds> {
     // SAFETY: a `TcpStream` owns its descriptor.
     let socket = Arc::new(unsafe { AsyncFd::register(socket) }?);
-    let loans = (lending == Lending::Recallable).then(|| Arc::new(Loans::new(socket.clone())));
-    let splice = lending != Lending::Off;
+    let spliced = (splice_mode == SpliceMode::Recallable)
+        .then(|| Arc::new(SplicedPages::new(socket.clone())));
+    let splice = splice_mode != SpliceMode::Off;
     Ok((
-        Box::new(Writer { socket: socket.clone(), splice, loans, pipe: None, in_pipe: 0 }),
+        Box::new(Writer { socket: socket.clone(), splice, spliced, pipe: None, in_pipe: 0 }),
         Box::new(Reader(socket)),
     ))
 }
@@ -69,7 +70,7 @@ fn poll_read(
 struct Writer {
     socket: Socket,
     splice: bool,
-    loans: Option<Arc<Loans>>,
+    spliced: Option<Arc<SplicedPages>>,
     /// Made on first use: the end to read, and the end to write.
     pipe: Option<(OwnedFd, OwnedFd)>,
     in_pipe: usize,
@@ -85,7 +86,7 @@ impl Writer {
             let mut ready = ready!(self.socket.poll_write_ready(cx))?;
             if let Ok(result) = ready.try_io(|it| write(it.get_ref())) {
                 let written = result?;
-                self.loans.iter().for_each(|loans| loans.note_written(written));
+                self.spliced.iter().for_each(|spliced| spliced.record_written(written));
                 return Poll::Ready(Ok(written));
             }
         }
@@ -107,7 +108,7 @@ impl Writer {
             libc::vmsplice(pipe.as_raw_fd(), iovecs.as_ptr(), iovecs.len(), libc::SPLICE_F_NONBLOCK)
         };
         self.in_pipe = checked(lent).ok().filter(|&len| len > 0)?;
-        self.loans.iter().for_each(|loans| loans.note_lent(self.in_pipe));
+        self.spliced.iter().for_each(|spliced| spliced.record_spliced(self.in_pipe));
         Some(self.in_pipe)
     }
 }
@@ -170,8 +171,8 @@ impl Sink for Writer {
         self.splice
     }
 
-    fn loans(&self) -> Option<Arc<Loans>> {
-        self.loans.clone()
+    fn spliced(&self) -> Option<Arc<SplicedPages>> {
+        self.spliced.clone()
     }
 }
 

@@ -9,15 +9,15 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use transport_core::Region;
 
-use crate::lanes::{Halves, Sink, Source};
+use crate::lanes::{LaneEnds, Sink, Source};
 
-struct Half<S>(S);
+struct Adapter<S>(S);
 
-pub(crate) fn halves(
+pub(crate) fn lane_ends(
     sink: impl AsyncWrite + Unpin + Send + 'static,
     source: impl AsyncRead + Unpin + Send + 'static,
-) -> Halves {
-    (Box::new(Half(sink)), Box::new(Half(source)))
+) -> LaneEnds {
+    (Box::new(Adapter(sink)), Box::new(Adapter(source)))
 }
 
 fn first_run(region: &Region) -> *mut [u8] {
@@ -26,7 +26,7 @@ fn first_run(region: &Region) -> *mut [u8] {
     std::ptr::slice_from_raw_parts_mut(run.address(), run.len)
 }
 
-impl<S: AsyncWrite + Unpin + Send + 'static> Sink for Half<S> {
+impl<S: AsyncWrite + Unpin + Send + 'static> Sink for Adapter<S> {
     fn poll_bytes(
         &mut self,
         cx: &mut Context<'_>,
@@ -51,7 +51,7 @@ impl<S: AsyncWrite + Unpin + Send + 'static> Sink for Half<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin + Send + 'static> Source for Half<S> {
+impl<S: AsyncRead + Unpin + Send + 'static> Source for Adapter<S> {
     fn poll_bytes(&mut self, cx: &mut Context<'_>, bytes: &mut [u8]) -> Poll<io::Result<usize>> {
         let mut bytes = ReadBuf::new(bytes);
         Pin::new(&mut self.0).poll_read(cx, &mut bytes).map_ok(|()| bytes.filled().len())

@@ -118,18 +118,18 @@ pub(crate) async fn secure(
         false => Side::Server(Arc::new(identity.server(Some(&theirs))?).into()),
     };
     let frames = side.secure(tokio::net::TcpStream::from_std(frames).map_err(broken)?).await?;
-    let mut halves = Vec::new();
+    let mut lane_ends = Vec::new();
     for lane in lanes {
         let lane = {
             let _context = pairing.bulk_runtime().enter();
             tokio::net::TcpStream::from_std(lane).map_err(broken)?
         };
         let (source, sink) = tokio::io::split(side.secure(lane).await?);
-        halves.push(stream::halves(sink, source));
+        lane_ends.push(stream::lane_ends(sink, source));
     }
     let (detail, _context) =
-        (format!("{} bulk connections, TLS 1.3", halves.len()), pairing.bulk_runtime().enter());
-    Ok(Arc::new(StreamLink::new(frames).with_memory(Lanes::start(halves)).with_detail(detail)))
+        (format!("{} bulk connections, TLS 1.3", lane_ends.len()), pairing.bulk_runtime().enter());
+    Ok(Arc::new(StreamLink::new(frames).with_memory(Lanes::start(lane_ends)).with_detail(detail)))
 }
 
 enum Side {

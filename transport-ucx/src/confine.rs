@@ -32,7 +32,7 @@ pub(crate) struct Scope {
 
 /// Equal for processes that can share UCX's queues. Their wake-ups go through abstract sockets,
 /// which do not cross network namespaces, and UCX does not check for that.
-pub(crate) fn neighbourhood() -> Option<(String, u64)> {
+pub(crate) fn namespace_id() -> Option<(String, u64)> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     Some((boot, fs::metadata("/proc/thread-self/ns/net").ok()?.ino()))
 }

@@ -17,12 +17,12 @@ use transport_core::{
 };
 
 use crate::{
-    bulk::{Bulk, Ways},
-    confine::{Listeners, Scope, close_on_exec, neighbourhood},
+    bulk::{Bulk, Protocols},
+    confine::{Listeners, Scope, close_on_exec, namespace_id},
     frames::Frames,
     installation::{Installation, list, unusable},
-    port::Port,
     restriction, settings,
+    shared_worker::SharedWorker,
     ucp::{Context, Lane, Role, Worker},
 };
 
@@ -36,14 +36,14 @@ const TRIAL_LIMIT: Duration = Duration::from_secs(3);
 type Token = [u8; 16];
 
 #[derive(Serialize, Deserialize)]
-struct Greeting {
-    neighbourhood: Option<(String, u64)>,
+struct Hello {
+    namespace_id: Option<(String, u64)>,
     only_reads: bool,
     token: Token,
 }
 
 struct End {
-    port: Port,
+    shared_worker: SharedWorker,
     address: Vec<u8>,
     listeners: Listeners,
 }
@@ -54,10 +54,10 @@ pub(crate) async fn connect(
 ) -> Result<Arc<dyn Link>> {
     let (runtime, spin) = (pairing.bulk_runtime().clone(), pairing.settings().spin);
     let started = Instant::now();
-    let (neighbourhood, only_reads) = (neighbourhood(), settings::only_reads());
-    let ours = Greeting { neighbourhood, only_reads, token: random()? };
+    let (namespace_id, only_reads) = (namespace_id(), settings::only_reads());
+    let ours = Hello { namespace_id, only_reads, token: random()? };
     let theirs = pairing.exchange_message(&ours).await?;
-    let near = ours.neighbourhood.is_some() && ours.neighbourhood == theirs.neighbourhood;
+    let near = ours.namespace_id.is_some() && ours.namespace_id == theirs.namespace_id;
     if installation.is_restricted && !near {
         restriction::check_fabric()?;
     }
@@ -75,12 +75,12 @@ pub(crate) async fn connect(
     .await?;
 
     let addresses = pairing.exchange_message(&[frames.address, bulk.address]).await?;
-    let (frames_port, bulk_port) = (frames.port, bulk.port);
-    let (frames_port, bulk_port, lanes) = blocking(&runtime, move || {
+    let (frames_worker, bulk_worker) = (frames.shared_worker, bulk.shared_worker);
+    let (frames_worker, bulk_worker, lanes) = blocking(&runtime, move || {
         let unreachable = |error| installation.explain(unusable(error));
-        frames_port.lock()?.connect(&addresses[0]).map_err(unreachable)?;
-        let lanes = bulk_port.lock()?.connect(&addresses[1]).map_err(unreachable)?;
-        Ok((frames_port, bulk_port, lanes))
+        frames_worker.lock()?.connect(&addresses[0]).map_err(unreachable)?;
+        let lanes = bulk_worker.lock()?.connect(&addresses[1]).map_err(unreachable)?;
+        Ok((frames_worker, bulk_worker, lanes))
     })
     .await?;
     // A side that cannot reach the other says why, where that one would only wait.
@@ -90,8 +90,8 @@ pub(crate) async fn connect(
     let reads = fenced && lanes.iter().any(|lane| lane.reads);
     let registrar = Some(registrar).filter(|_| lanes.iter().any(|it| it.resource.is_fabric()));
     let memory =
-        Arc::new(Bulk::start(registrar, bulk_port, Ways { fenced, reads }, spin, &runtime));
-    let link = Frames::start(frames_port, memory.clone(), describe(&lanes, fenced));
+        Arc::new(Bulk::start(registrar, bulk_worker, Protocols { fenced, reads }, spin, &runtime));
+    let link = Frames::start(frames_worker, memory.clone(), describe(&lanes, fenced));
     let (tokens, opened) = ([ours.token, theirs.token], started.elapsed());
     let trial = Trial::expose(&memory, pairing).await?;
     let tried = async { tokio::try_join!(try_frames(&link, tokens), trial.run(&memory, tokens)) };
@@ -120,19 +120,19 @@ impl End {
                 true => Listeners::of(create)?,
                 false => create().map(|(worker, address)| (worker, address, Listeners::none()))?,
             };
-        Ok(Self { port: Port::new(worker, closer.clone())?, address, listeners })
+        Ok(Self { shared_worker: SharedWorker::new(worker, closer.clone())?, address, listeners })
     }
 }
 
-fn stranger() -> Error {
+fn wrong_peer() -> Error {
     Error::new(Code::Unauthenticated, "UCX reached something other than the peer")
 }
 
 async fn try_frames(link: &Frames, [ours, theirs]: [Token; 2]) -> Result<()> {
     poll_fn(|cx| link.poll_send(cx, &ours)).await?;
-    let mut heard = Token::default();
-    poll_fn(|cx| link.poll_recv(cx, &mut heard)).await?;
-    if heard == theirs { Ok(()) } else { Err(stranger()) }
+    let mut received = Token::default();
+    poll_fn(|cx| link.poll_recv(cx, &mut received)).await?;
+    if received == theirs { Ok(()) } else { Err(wrong_peer()) }
 }
 
 /// A transfer each way. UCX may choose a protocol that then fails, as cross-memory attach does
@@ -160,7 +160,7 @@ impl Trial {
                 "leave the failing transport out of UCX_TLS; between containers that is often `^cma`",
             )
         })?;
-        if self.dst.to_vec::<u8>()? == theirs { Ok(()) } else { Err(stranger()) }
+        if self.dst.to_vec::<u8>()? == theirs { Ok(()) } else { Err(wrong_peer()) }
     }
 }
 
@@ -181,11 +181,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_greeting_keeps_its_bytes_on_the_wire() {
-        let greeting =
-            Greeting { neighbourhood: Some(("h".into(), 5)), only_reads: true, token: [7; 16] };
+    fn the_hello_keeps_its_bytes_on_the_wire() {
+        let hello = Hello { namespace_id: Some(("h".into(), 5)), only_reads: true, token: [7; 16] };
         assert_eq!(
-            postcard::to_stdvec(&greeting).unwrap(),
+            postcard::to_stdvec(&hello).unwrap(),
             [&[1, 1, b'h', 5, 1][..], &[7; 16]].concat()
         );
     }

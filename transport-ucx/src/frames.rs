@@ -19,7 +19,7 @@ use transport_core::{
     transport::{FirstError, Link, MemoryManager},
 };
 
-use crate::{broken, bulk::Bulk, port::Port, ucp::Worker};
+use crate::{broken, bulk::Bulk, shared_worker::SharedWorker, ucp::Worker};
 
 /// With its headers, this fits one segment of UCX's TCP.
 const MAX_MESSAGE: usize = 60 << 10;
@@ -35,20 +35,20 @@ pub(crate) struct Frames {
 }
 
 struct Shared {
-    port: Port,
-    /// These two change only under the port's lock.
+    shared_worker: SharedWorker,
+    /// These two change only under the worker's lock.
     next_number: AtomicU32,
     unsent: AtomicUsize,
     /// Whether callers make progress, so that the task need not.
     spinning: AtomicBool,
-    /// Has the task look again.
-    nudge: Notify,
+    /// Has the driver task poll again.
+    wake_driver: Notify,
     reader: AtomicWaker,
     writer: AtomicWaker,
     failure: FirstError,
 }
 
-enum Turn {
+enum Step {
     Worked,
     Wait { armed: bool },
     StandBy,
@@ -56,9 +56,19 @@ enum Turn {
 
 impl Frames {
     /// Call this on the control runtime.
-    pub(crate) fn start(port: Port, bulk: Arc<Bulk>, detail: String) -> Self {
-        let (next_number, unsent, spinning, nudge, reader, writer, failure) = Default::default();
-        let shared = Shared { port, next_number, unsent, spinning, nudge, reader, writer, failure };
+    pub(crate) fn start(shared_worker: SharedWorker, bulk: Arc<Bulk>, detail: String) -> Self {
+        let (next_number, unsent, spinning, wake_driver, reader, writer, failure) =
+            Default::default();
+        let shared = Shared {
+            shared_worker,
+            next_number,
+            unsent,
+            spinning,
+            wake_driver,
+            reader,
+            writer,
+            failure,
+        };
         let shared = Arc::new(shared);
         let driving = shared.clone();
         let driver = tokio::spawn(async move {
@@ -97,35 +107,36 @@ impl Shared {
         sent > 0
     }
 
-    fn turn(&self) -> Result<Turn> {
-        let worker = &mut *self.port.lock()?;
-        if self.spinning.load(Relaxed) && !worker.is_busy() || worker.inbox().len() >= MAX_UNREAD {
-            return Ok(Turn::StandBy);
+    fn step(&self) -> Result<Step> {
+        let worker = &mut *self.shared_worker.lock()?;
+        if self.spinning.load(Relaxed) && !worker.is_busy() || worker.received().len() >= MAX_UNREAD
+        {
+            return Ok(Step::StandBy);
         }
         let worked = worker.progress() | self.reap(worker);
-        if worker.inbox().len() > 0 {
+        if worker.received().len() > 0 {
             self.reader.wake();
         }
         self.check(worker)?;
-        Ok(if worked { Turn::Worked } else { Turn::Wait { armed: worker.arm()? } })
+        Ok(if worked { Step::Worked } else { Step::Wait { armed: worker.arm()? } })
     }
 
     async fn drive(&self) -> Result<std::convert::Infallible> {
-        let mut watch = self.port.watch();
+        let mut watch = self.shared_worker.watch();
         loop {
-            match self.turn()? {
-                Turn::Worked => {
+            match self.step()? {
+                Step::Worked => {
                     watch.note_progress();
                     tokio::task::yield_now().await;
                 }
-                Turn::Wait { armed } => tokio::select! {
+                Step::Wait { armed } => tokio::select! {
                     biased;
-                    () = self.nudge.notified() => {}
+                    () = self.wake_driver.notified() => {}
                     woken = watch.wait(armed) => woken?,
                 },
-                Turn::StandBy => {
+                Step::StandBy => {
                     watch.ignore();
-                    self.nudge.notified().await;
+                    self.wake_driver.notified().await;
                 }
             }
         }
@@ -134,22 +145,22 @@ impl Shared {
     /// What arrived before a failure is read first.
     #[inline]
     fn read(&self, worker: &mut Worker, buffer: &mut [u8]) -> Poll<Result<usize>> {
-        let unread = worker.inbox().len();
+        let unread = worker.received().len();
         if unread == 0 {
             self.check(worker)?;
             return Poll::Pending;
         }
         if unread >= MAX_UNREAD {
-            self.nudge.notify_one();
+            self.wake_driver.notify_one();
         }
-        Poll::Ready(Ok(worker.inbox().read(buffer)))
+        Poll::Ready(Ok(worker.received().read(buffer)))
     }
 }
 
 impl Link for Frames {
     fn poll_send(&self, cx: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
         let shared = &*self.shared;
-        let worker = &mut *shared.port.lock()?;
+        let worker = &mut *shared.shared_worker.lock()?;
         if shared.unsent.load(Relaxed) >= MAX_UNSENT {
             shared.writer.register(cx.waker());
             shared.check(worker)?;
@@ -163,7 +174,7 @@ impl Link for Frames {
             shared.unsent.fetch_add(frames.len(), Relaxed);
             shared.reap(worker);
             if worker.is_busy() {
-                shared.nudge.notify_one();
+                shared.wake_driver.notify_one();
             }
         }
         Poll::Ready(Ok(frames.len()))
@@ -173,22 +184,22 @@ impl Link for Frames {
         let shared = &*self.shared;
         shared.reader.register(cx.waker());
         if shared.spinning.swap(false, Relaxed) {
-            shared.nudge.notify_one();
+            shared.wake_driver.notify_one();
         }
-        shared.read(&mut *shared.port.lock()?, buffer)
+        shared.read(&mut *shared.shared_worker.lock()?, buffer)
     }
 
     fn spin_recv(&self, _: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
         let shared = &*self.shared;
-        let worker = &mut *shared.port.lock()?;
-        while worker.inbox().len() == 0 && worker.progress() {}
+        let worker = &mut *shared.shared_worker.lock()?;
+        while worker.received().len() == 0 && worker.progress() {}
         if worker.is_busy() {
             shared.reap(worker);
         }
         let read = shared.read(worker, buffer);
-        // No event will tell of bytes that UCX has already handed over. And the engine disarms the
-        // link only once its task has looked, which it never would if callers always came first.
-        if worker.inbox().len() > 0 || read.is_ready() && !shared.spinning.load(Relaxed) {
+        // No event reports bytes that UCX has already handed over. Also, the engine disarms the link
+        // only once its own task has polled, which never happens if callers always read first.
+        if worker.received().len() > 0 || read.is_ready() && !shared.spinning.load(Relaxed) {
             shared.reader.wake();
         }
         read
@@ -196,7 +207,7 @@ impl Link for Frames {
 
     fn disarm(&self) {
         self.shared.spinning.store(true, Relaxed);
-        self.shared.nudge.notify_one();
+        self.shared.wake_driver.notify_one();
     }
 
     fn memory(&self) -> Option<Arc<dyn MemoryManager>> {

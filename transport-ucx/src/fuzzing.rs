@@ -1,6 +1,6 @@
 //! What the `ucx` target in `fuzz/` calls.
 
-use crate::{bulk::cuts::Cuts, inbox::Inbox, ucp::Lane};
+use crate::{bulk::cuts::Cuts, reorder::ReorderBuffer, ucp::Lane};
 
 /// Takes any bytes as a line of UCX's report, as a peer's cuts, and as numbered messages.
 pub fn fuzz(bytes: &[u8]) {
@@ -14,8 +14,8 @@ pub fn fuzz(bytes: &[u8]) {
         }
     }
     // Each message holds its own number, so they must come out counting.
-    let (mut inbox, mut heard) = (Inbox::default(), [0; 256]);
-    let _ = bytes.iter().try_for_each(|&number| inbox.file(number.into(), &[number]));
-    let len = inbox.read(&mut heard);
-    assert!(heard[..len].iter().enumerate().all(|(at, &number)| at == usize::from(number)));
+    let (mut received, mut output) = (ReorderBuffer::default(), [0; 256]);
+    let _ = bytes.iter().try_for_each(|&number| received.insert(number.into(), &[number]));
+    let len = received.read(&mut output);
+    assert!(output[..len].iter().enumerate().all(|(at, &number)| at == usize::from(number)));
 }

@@ -25,11 +25,11 @@ pub(crate) struct Installation {
     pub(crate) chosen: Options,
     /// Whether it keeps to what is safe without being asked for.
     pub(crate) is_restricted: bool,
-    survey: OnceLock<Result<Survey>>,
+    inventory: OnceLock<Result<Inventory>>,
     contexts: Mutex<HashMap<Scope, Arc<Registrar>>>,
 }
 
-pub(crate) struct Survey {
+pub(crate) struct Inventory {
     library: &'static Library,
     resources: Vec<Resource>,
     is_restricted: bool,
@@ -42,8 +42,8 @@ impl Installation {
     }
 
     /// The first call loads UCX and has it look at the devices, which opens no socket.
-    pub(crate) fn survey(&self) -> Result<&Survey> {
-        let survey = || {
+    pub(crate) fn inventory(&self) -> Result<&Inventory> {
+        let inventory = || {
             let is_restricted = self.is_restricted;
             if is_restricted {
                 restriction::check_program()?;
@@ -54,9 +54,14 @@ impl Installation {
             check_usable(&resources)?;
             resources.retain(|it| self.allows(it));
             check_usable(&resources).map_err(|error| self.explain(error))?;
-            Ok(Survey { library, resources, is_restricted, device_types: context.device_types()? })
+            Ok(Inventory {
+                library,
+                resources,
+                is_restricted,
+                device_types: context.device_types()?,
+            })
         };
-        self.survey.get_or_init(survey).as_ref().map_err(Clone::clone)
+        self.inventory.get_or_init(inventory).as_ref().map_err(Clone::clone)
     }
 
     /// A context with what the user allows, and of that what `narrowing` leaves.
@@ -80,21 +85,21 @@ impl Installation {
 
     /// The context for `scope`, with its registrations. The first call opens it.
     pub(crate) fn registrar(&self, scope: &Scope) -> Result<Arc<Registrar>> {
-        let (survey, mut contexts) = (self.survey()?, self.contexts.lock());
+        let (inventory, mut contexts) = (self.inventory()?, self.contexts.lock());
         if let Some(context) = contexts.get(scope) {
             return Ok(context.clone());
         }
         let open = || {
-            let mut found = survey.resources.clone();
+            let mut found = inventory.resources.clone();
             if found.iter().any(|it| it.transport == "tcp") && !scope.is_among(&found) {
                 // The interface may have come up since.
-                found = self.open(survey.library, Options::new())?.resources()?;
+                found = self.open(inventory.library, Options::new())?.resources()?;
             }
             let mut options = scope.options(&found);
             if self.is_restricted {
                 options.extend(restriction::options(&found));
             }
-            let context = self.open(survey.library, options)?;
+            let context = self.open(inventory.library, options)?;
             let resources = context.resources()?;
             if let Some(stray) = resources.iter().find(|it| !scope.allows(it) || !self.allows(it)) {
                 let why = format!("UCX cannot be kept from {stray}");
@@ -107,7 +112,7 @@ impl Installation {
     }
 }
 
-impl Survey {
+impl Inventory {
     pub(crate) fn describe(&self) -> String {
         let [major, minor, patch] = self.library.version;
         let memory = match self.device_types.is_empty() {
@@ -126,8 +131,9 @@ pub(crate) fn list<'a>(resources: impl IntoIterator<Item = &'a Resource>) -> Str
 }
 
 fn check_usable(resources: &[Resource]) -> Result<()> {
-    let is_mute = |it: &Resource| NO_MESSAGES.iter().any(|name| it.transport.starts_with(name));
-    if resources.iter().all(is_mute) {
+    let lacks_messages =
+        |it: &Resource| NO_MESSAGES.iter().any(|name| it.transport.starts_with(name));
+    if resources.iter().all(lacks_messages) {
         let why = format!("UCX cannot send messages to a peer with {}", list(resources));
         return Err(unusable(Error::unavailable(why)));
     }

@@ -18,11 +18,11 @@ mod connect;
 mod frames;
 #[cfg(feature = "fuzzing")]
 mod fuzzing;
-mod inbox;
 mod installation;
-mod port;
+mod reorder;
 mod restriction;
 mod settings;
+mod shared_worker;
 mod ucp;
 
 #[cfg(feature = "fuzzing")]
@@ -83,7 +83,7 @@ impl Transport for Ucx {
     }
 
     fn probe(&self) -> Result<String> {
-        self.0.survey().map(|survey| survey.describe())
+        self.0.inventory().map(|inventory| inventory.describe())
     }
 
     fn is_costly_to_probe(&self) -> bool {
@@ -91,7 +91,7 @@ impl Transport for Ucx {
     }
 
     fn device_types(&self) -> Vec<DeviceType> {
-        let accelerators = self.0.survey().map_or(&[][..], |survey| &survey.device_types);
+        let accelerators = self.0.inventory().map_or(&[][..], |inventory| &inventory.device_types);
         [&[DeviceType::CPU], accelerators].concat()
     }
 

@@ -143,7 +143,7 @@ impl Transport for PluginTransport {
         // If this future is dropped, the plugin's next request fails, and a late link is closed.
         let connecting = tokio::task::spawn_blocking(move || {
             functions.instance.start()?;
-            let mut asker = Asker { requests, heard: Vec::new() };
+            let mut asker = Asker { requests, received: Vec::new() };
             let pairing = tl_pairing {
                 size: size_of::<tl_pairing>() as u32,
                 is_dialer: is_dialer.into(),
@@ -183,7 +183,7 @@ enum Request {
 
 struct Asker {
     requests: mpsc::UnboundedSender<Request>,
-    heard: Vec<u8>,
+    received: Vec<u8>,
 }
 
 impl Asker {
@@ -205,8 +205,8 @@ unsafe extern "C" fn exchange(
     unsafe {
         answer(error, || {
             let (asker, ours) = (&mut *(*pairing).handle.cast::<Asker>(), ours.get().to_vec());
-            asker.heard = asker.ask(|reply| Request::Exchange(ours, reply))?;
-            theirs.write(tl_bytes::of(&asker.heard));
+            asker.received = asker.ask(|reply| Request::Exchange(ours, reply))?;
+            theirs.write(tl_bytes::of(&asker.received));
             Ok(TL_OK)
         })
     }

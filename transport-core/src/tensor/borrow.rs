@@ -71,7 +71,7 @@ impl Buffer {
         Err(Error::new(Code::FailedPrecondition, message).with_remedy(remedy))
     }
 
-    /// For the plugin ABI: a new buffer whose memory the host may use or free without a word. Only
+    /// For the plugin ABI: a new buffer whose memory the host may use or free without notice. Only
     /// a [lent region](crate::Region::lend) then reaches its bytes, however long a clone is kept.
     #[doc(hidden)]
     pub fn into_foreign(self) -> Self {

@@ -56,7 +56,7 @@ impl FirstError {
     /// It may be dropped at any point, and any number of tasks may wait at once.
     pub async fn wait(&self) -> Error {
         loop {
-            // Made before the check, so that it hears of a `set` that comes after the check.
+            // Made before the check, so that a `set` just after the check still wakes it.
             let is_set = self.0.is_set.notified();
             match self.check() {
                 Ok(()) => is_set.await,

@@ -69,12 +69,12 @@ impl CompletionQueue {
             return Err(self.failure(taken));
         }
         for taken in taken {
-            let announced = taken.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+            let has_immediate = taken.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
             handle(Completion {
                 id: taken.wr_id,
                 // Providers fill these in for receives only.
-                len: if announced { taken.byte_len as usize } else { 0 },
-                immediate: match announced {
+                len: if has_immediate { taken.byte_len as usize } else { 0 },
+                immediate: match has_immediate {
                     // SAFETY: the flag says that this field is the valid one.
                     true => u32::from_be(unsafe { taken.imm_data_invalidated_rkey_union.imm_data }),
                     false => 0,

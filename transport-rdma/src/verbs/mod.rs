@@ -24,7 +24,7 @@ pub(crate) use self::{
     completions::CompletionQueue,
     memory::{Access, MemoryRegion, Window},
     nic::{Gid, Nic, Port},
-    queue_pair::{Capacity, Course, QueueId, QueuePair},
+    queue_pair::{Capacity, Path, QueueId, QueuePair},
     request::{Request, Segment},
 };
 

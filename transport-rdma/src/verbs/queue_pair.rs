@@ -40,9 +40,9 @@ pub(crate) struct Capacity {
     pub(crate) inline_bytes: usize,
 }
 
-/// The way from a port here to one of the peer's.
+/// The attributes of the path from a port here to one of the peer's.
 #[derive(Clone, Debug)]
-pub(crate) struct Course {
+pub(crate) struct Path {
     pub(crate) port: u8,
     /// Ours and theirs, where packets need a route header.
     pub(crate) gids: Option<[Gid; 2]>,
@@ -62,7 +62,7 @@ impl QueuePair {
     pub(crate) fn new(
         completions: &Arc<CompletionQueue>,
         mut capacity: Capacity,
-        course: &Course,
+        path: &Path,
         target_of: Option<Direction>,
     ) -> io::Result<Self> {
         let first_packet = getrandom::u32().map_err(|cause| io::Error::other(cause.to_string()))?;
@@ -94,7 +94,7 @@ impl QueuePair {
         let mut this = Self { pair, completions: completions.clone(), id, capacity };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         this.modify(ibv_qp_state::IBV_QPS_INIT, mask, |it| {
-            (it.pkey_index, it.port_num) = (course.pkey_index, course.port);
+            (it.pkey_index, it.port_num) = (path.pkey_index, path.port);
             it.qp_access_flags = target_of.map_or(0, |direction| match direction {
                 Direction::Pull => ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
                 Direction::Push => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
@@ -104,7 +104,7 @@ impl QueuePair {
     }
 
     /// On Ethernet this blocks while the kernel resolves the neighbour.
-    pub(crate) fn connect(&mut self, course: &Course, peer: QueueId) -> io::Result<()> {
+    pub(crate) fn connect(&mut self, path: &Path, peer: QueueId) -> io::Result<()> {
         let mask = Mask::IBV_QP_AV
             | Mask::IBV_QP_PATH_MTU
             | Mask::IBV_QP_DEST_QPN
@@ -113,17 +113,17 @@ impl QueuePair {
             | Mask::IBV_QP_MIN_RNR_TIMER;
         self.modify(ibv_qp_state::IBV_QPS_RTR, mask, |it| {
             (it.dest_qp_num, it.rq_psn) = (peer.number, peer.first_packet);
-            (it.path_mtu, it.max_dest_rd_atomic) = ((course.mtu / 128).ilog2(), course.max_reads);
+            (it.path_mtu, it.max_dest_rd_atomic) = ((path.mtu / 128).ilog2(), path.max_reads);
             // 0.64 ms.
             it.min_rnr_timer = 12;
             let address = &mut it.ah_attr;
-            (address.dlid, address.sl) = (course.remote_lid, course.service_level);
-            address.port_num = course.port;
-            if let Some([ours, theirs]) = course.gids {
+            (address.dlid, address.sl) = (path.remote_lid, path.service_level);
+            address.port_num = path.port;
+            if let Some([ours, theirs]) = path.gids {
                 (address.is_global, address.grh.hop_limit) = (1, 255);
                 (address.grh.sgid_index, address.grh.dgid.raw) =
                     (ours.index, theirs.address.octets());
-                address.grh.traffic_class = course.traffic_class;
+                address.grh.traffic_class = path.traffic_class;
             }
         })?;
         let mask = Mask::IBV_QP_TIMEOUT
@@ -133,8 +133,8 @@ impl QueuePair {
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
         let first_packet = self.id.first_packet;
         self.modify(ibv_qp_state::IBV_QPS_RTS, mask, |it| {
-            (it.timeout, it.retry_cnt) = (course.timeout, course.retry_count);
-            (it.sq_psn, it.max_rd_atomic) = (first_packet, course.max_reads);
+            (it.timeout, it.retry_cnt) = (path.timeout, path.retry_count);
+            (it.sq_psn, it.max_rd_atomic) = (first_packet, path.max_reads);
             // Without limit: a peer that is slow to post receives is not a dead one.
             it.rnr_retry = 7;
         })
@@ -190,16 +190,16 @@ impl QueuePair {
     }
 
     /// Posts a receive for a message with no bytes.
-    pub(crate) fn expect_signal(&mut self, id: u64) -> Result<()> {
+    pub(crate) fn post_signal_receive(&mut self, id: u64) -> Result<()> {
         // SAFETY: it names no memory.
-        unsafe { self.expect(&mut [], id) }
+        unsafe { self.post_receive(&mut [], id) }
     }
 
     /// Posts a receive.
     ///
     /// # Safety
     /// Until it completes, or the pair is dropped, `room` must live, and be the card's to write.
-    pub(crate) unsafe fn expect(&mut self, room: &mut [Segment], id: u64) -> Result<()> {
+    pub(crate) unsafe fn post_receive(&mut self, room: &mut [Segment], id: u64) -> Result<()> {
         let (sg_list, num_sge) = (room.as_mut_ptr(), room.len() as _);
         let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list, num_sge };
         // SAFETY: the request lives for the call, and the caller vouches for what it names.

@@ -30,7 +30,7 @@ impl Request {
     /// A SEND that wakes the peer, with this immediate and any segments that are added.
     pub(crate) fn message(immediate: u32) -> Self {
         let mut request = Self::new(IBV_WR_SEND_WITH_IMM);
-        request.announce(immediate);
+        request.set_immediate(immediate);
         request
     }
 
@@ -47,7 +47,7 @@ impl Request {
     }
 
     /// Has a WRITE or a SEND complete a receive of the peer's, with this immediate.
-    pub(crate) fn announce(&mut self, immediate: u32) {
+    pub(crate) fn set_immediate(&mut self, immediate: u32) {
         if self.raw.opcode == IBV_WR_RDMA_WRITE {
             self.raw.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
         }

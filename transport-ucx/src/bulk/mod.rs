@@ -9,7 +9,7 @@
 //! is [packed](crate::ucp::Memory::packed), and a cancel takes it back at once.
 
 pub(crate) mod cuts;
-mod pump;
+mod driver;
 
 use std::{
     collections::HashMap,
@@ -35,9 +35,9 @@ use transport_core::{
 
 use self::{
     cuts::Cuts,
-    pump::{Command, Job, Pump},
+    driver::{Command, Driver, Job},
 };
-use crate::{broken, port::Port, ucp::Registrar};
+use crate::{broken, shared_worker::SharedWorker, ucp::Registrar};
 
 /// A run gets a message to itself from this length on, if that saves a copy on both sides, or if
 /// it saves only the sender's.
@@ -54,14 +54,14 @@ struct Descriptor {
 
 /// How UCX moves pieces between two workers.
 #[derive(Clone, Copy)]
-pub(crate) struct Ways {
+pub(crate) struct Protocols {
     /// Whether it never has a sender write into its receiver.
     pub(crate) fenced: bool,
     /// Whether, besides that, receivers can read the sender's memory.
     pub(crate) reads: bool,
 }
 
-/// How the pump fails one destination, and not the link: device memory that cannot be registered
+/// How the driver task fails one destination, and not the link: device memory that cannot be registered
 /// cannot be packed either.
 #[derive(Clone, Default)]
 struct Refusals(Arc<Mutex<HashMap<Ticket, oneshot::Sender<Error>>>>);
@@ -82,37 +82,45 @@ impl Refusals {
 pub(crate) struct Bulk {
     /// Set on a fabric, where memory has to be registered.
     registrar: Option<Arc<Registrar>>,
-    ways: Ways,
+    protocols: Protocols,
     inbound: Inbound,
     refusals: Refusals,
     commands: mpsc::UnboundedSender<Command>,
     next_job: AtomicU64,
-    _pump: AbortOnDropHandle<()>,
+    _driver: AbortOnDropHandle<()>,
 }
 
 impl Bulk {
     pub(crate) fn start(
         registrar: Option<Arc<Registrar>>,
-        port: Port,
-        ways: Ways,
+        shared_worker: SharedWorker,
+        protocols: Protocols,
         spin: Duration,
         runtime: &Handle,
     ) -> Self {
         let (inbound, (commands, queue)) = (Inbound::default(), mpsc::unbounded_channel());
         let refusals = Refusals::default();
-        let (pump, failing) = (
-            Pump::new(inbound.clone(), refusals.clone(), ways.reads, registrar.clone()),
+        let (driver, failing) = (
+            Driver::new(inbound.clone(), refusals.clone(), protocols.reads, registrar.clone()),
             inbound.clone(),
         );
-        let _pump = AbortOnDropHandle::new(runtime.spawn(async move {
-            let Err(error) = pump.run(port, queue, spin).await;
+        let _driver = AbortOnDropHandle::new(runtime.spawn(async move {
+            let Err(error) = driver.run(shared_worker, queue, spin).await;
             failing.fail(broken(error.message()));
         }));
-        Self { registrar, ways, inbound, refusals, commands, next_job: AtomicU64::new(0), _pump }
+        Self {
+            registrar,
+            protocols,
+            inbound,
+            refusals,
+            commands,
+            next_job: AtomicU64::new(0),
+            _driver,
+        }
     }
 
     fn long_run(&self) -> usize {
-        if self.ways.reads { LONG_RUN_IF_READ } else { LONG_RUN_IF_SENT }
+        if self.protocols.reads { LONG_RUN_IF_READ } else { LONG_RUN_IF_SENT }
     }
 
     fn on_drop(&self, command: Command) -> OnDrop {
@@ -138,7 +146,7 @@ impl MemoryManager for Bulk {
         let refuse = |why: &str| Err(Error::new(Code::FailedPrecondition, why));
         if region.is_host() {
             Ok(())
-        } else if !self.ways.fenced {
+        } else if !self.protocols.fenced {
             refuse("UCX_RNDV_SCHEME lets a sender write, which its receiver cannot stop")
         } else if region.mean_run_len() < LONG_RUN_IF_READ.min(region.len()) {
             refuse("its runs are too short for UCX to move one by one")
@@ -148,7 +156,7 @@ impl MemoryManager for Bulk {
     }
 
     async fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {
-        let cuts = match self.ways.reads || !region.is_host() {
+        let cuts = match self.protocols.reads || !region.is_host() {
             true => Cuts::of(&region, self.long_run()),
             false => Cuts::default(),
         };
@@ -187,7 +195,7 @@ struct Exposed {
     inner: Box<dyn Exposure>,
     descriptor: Vec<u8>,
     refusal: Option<oneshot::Receiver<Error>>,
-    // Declared after `inner`, so that no new piece can land once the pump hears of it.
+    // Declared after `inner`, so that no new piece can land once the driver task gets it.
     revoke: OnDrop,
 }
 

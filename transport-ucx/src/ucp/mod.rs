@@ -1,9 +1,9 @@
 //! UCX behind owning types. Every call into the library is in these modules.
 
+mod callbacks;
 mod context;
 mod library;
 mod log;
-mod mail;
 mod memory;
 mod ptrace;
 mod registration;
@@ -16,9 +16,9 @@ use transport_core::{Code, Error, Result};
 use ucx_sys as sys;
 
 pub(crate) use self::{
+    callbacks::Offer,
     context::Context,
     library::{Library, at_exit},
-    mail::Offer,
     memory::Memory,
     ptrace::without_attach,
     registration::Registrar,

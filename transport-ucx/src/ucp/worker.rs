@@ -16,12 +16,11 @@ use ucx_sys as sys;
 
 use super::{
     Context, Lane, Memory, Offer,
+    callbacks::{Events, bytes, on_failure, on_frames, on_piece, on_wrong_role},
     library::unless_exiting,
-    log,
-    mail::{Mail, bytes, on_failure, on_frames, on_piece, on_stray},
-    printed,
+    log, printed,
 };
-use crate::inbox::Inbox;
+use crate::reorder::ReorderBuffer;
 
 /// The ids of the two active messages.
 const FRAMES: u32 = 0;
@@ -48,11 +47,11 @@ pub(crate) struct Worker {
     context: Arc<Context>,
     handle: sys::ucp_worker_h,
     endpoint: Option<NonNull<sys::ucp_ep>>,
-    mail: NonNull<Mail>,
+    events: NonNull<Events>,
     requests: Vec<Request>,
     /// UCX 1.13 aborts the process if an endpoint is closed while its request to connect waits on
     /// a lane that has another job. Only its keepalive, which is off by default, makes such a lane.
-    fragile: bool,
+    aborts_on_early_close: bool,
 }
 
 // SAFETY: in UCX's serialized mode, any thread may use it, one at a time.
@@ -69,17 +68,23 @@ impl Worker {
         library.call("create a worker", || unsafe {
             ucp.ucp_worker_create(context.handle, &parameters, &mut handle)
         })?;
-        let mail = NonNull::from(Box::leak(Box::default()));
-        let worker =
-            Self { context, handle, endpoint: None, mail, requests: Vec::new(), fragile: false };
+        let events = NonNull::from(Box::leak(Box::default()));
+        let worker = Self {
+            context,
+            handle,
+            endpoint: None,
+            events,
+            requests: Vec::new(),
+            aborts_on_early_close: false,
+        };
 
         let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
             | sys::UCP_AM_HANDLER_PARAM_FIELD_FLAGS
             | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
             | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG;
         let callbacks: [sys::ucp_am_recv_callback_t; 2] = match role {
-            Role::Frames => [Some(on_frames), Some(on_stray)],
-            Role::Bulk => [Some(on_stray), Some(on_piece)],
+            Role::Frames => [Some(on_frames), Some(on_wrong_role)],
+            Role::Bulk => [Some(on_wrong_role), Some(on_piece)],
         };
         for (id, cb) in [FRAMES, PIECE].into_iter().zip(callbacks) {
             let handler = sys::ucp_am_handler_param_t {
@@ -87,9 +92,9 @@ impl Worker {
                 id,
                 flags: sys::UCP_AM_FLAG_WHOLE_MSG,
                 cb,
-                arg: mail.as_ptr().cast(),
+                arg: events.as_ptr().cast(),
             };
-            // SAFETY: the mail outlives the worker.
+            // SAFETY: `events` outlives the worker.
             library.call("set a handler", || unsafe {
                 ucp.ucp_worker_set_am_recv_handler(handle, &handler)
             })?;
@@ -128,12 +133,12 @@ impl Worker {
             err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
             err_handler: sys::ucp_err_handler_t {
                 cb: Some(on_failure),
-                arg: self.mail.as_ptr().cast(),
+                arg: self.events.as_ptr().cast(),
             },
             ..Default::default()
         };
         let (ucp, mut endpoint) = (self.ucp(), ptr::null_mut());
-        // SAFETY: the mask names the fields that are set, and the mail outlives the endpoint.
+        // SAFETY: the mask names the fields that are set, and `events` outlives the endpoint.
         self.context.library.call("reach the peer", || unsafe {
             ucp.ucp_ep_create(self.handle, &parameters, &mut endpoint)
         })?;
@@ -141,7 +146,7 @@ impl Worker {
         // SAFETY: the endpoint and the stream are live.
         let text = printed(|to| log::quietly(|| unsafe { ucp.ucp_ep_print_info(endpoint, to) }))?;
         let lanes = Vec::from_iter(text.lines().filter_map(Lane::parse));
-        self.fragile = self.context.library.version < [1, 14, 0]
+        self.aborts_on_early_close = self.context.library.version < [1, 14, 0]
             && lanes.iter().any(|lane| lane.wires_up && !lane.carries_messages);
         Ok(lanes)
     }
@@ -150,25 +155,25 @@ impl Worker {
         &self.context.library.ucp
     }
 
-    fn mail(&mut self) -> &mut Mail {
+    fn events(&mut self) -> &mut Events {
         // SAFETY: callbacks run only within calls that borrow `self` too.
-        unsafe { self.mail.as_mut() }
+        unsafe { self.events.as_mut() }
     }
 
     fn endpoint(&self) -> Result<sys::ucp_ep_h> {
         self.endpoint.map(NonNull::as_ptr).ok_or_else(|| Error::unavailable("UCX has no endpoint"))
     }
 
-    pub(crate) fn inbox(&mut self) -> &mut Inbox {
-        &mut self.mail().inbox
+    pub(crate) fn received(&mut self) -> &mut ReorderBuffer {
+        &mut self.events().received
     }
 
     /// Fails once the endpoint has.
     #[inline]
     pub(crate) fn check(&mut self) -> Result<()> {
-        match self.mail() {
-            Mail { violation: Some(error), .. } => Err(error.clone()),
-            &mut Mail { endpoint_failure: Some(status), .. } => {
+        match self.events() {
+            Events { violation: Some(error), .. } => Err(error.clone()),
+            &mut Events { endpoint_failure: Some(status), .. } => {
                 Err(self.context.library.error("keep the connection", status))
             }
             _ => Ok(()),
@@ -205,7 +210,7 @@ impl Worker {
         descriptor.map_err(|cause| Error::io("cannot watch UCX", cause))
     }
 
-    /// Sends `frames` to the peer's [`Inbox`] as its message `number`. `false` means that a copy
+    /// Sends `frames` to the peer's [`ReorderBuffer`] as its message `number`. `false` means that a copy
     /// has become a request, with its length as the tag.
     #[inline]
     pub(crate) fn send_frames(&mut self, number: u32, frames: &[u8]) -> Result<bool> {
@@ -227,7 +232,7 @@ impl Worker {
         self.send((FRAMES, flags), frames.len() as u64, header.to_vec(), copy).map(|()| false)
     }
 
-    /// Makes an [`Offer`] of `memory` to the peer. If that fails, the peer hears nothing of it.
+    /// Makes an [`Offer`] of `memory` to the peer. If that fails, nothing reaches the peer.
     pub(crate) fn send_piece(&mut self, tag: u64, header: Vec<u8>, memory: Memory) -> Result<()> {
         self.send((PIECE, sys::UCP_AM_SEND_FLAG_RNDV), tag, header, memory)
     }
@@ -245,7 +250,7 @@ impl Worker {
     }
 
     pub(crate) fn next_offer(&mut self) -> Option<Offer> {
-        self.mail().offers.pop_front()
+        self.events().offers.pop_front()
     }
 
     /// Receives an offer into `memory`, which must be a destination of its length.
@@ -342,11 +347,11 @@ impl Worker {
             }
         }
         // SAFETY: this closes the worker's queue pairs and sockets, and nobody makes progress on it
-        // again. Only then are the remaining requests' memory and the mail dropped.
+        // again. Only then are the remaining requests' memory and `events` dropped.
         unsafe {
             self.requests.iter().for_each(|request| ucp.ucp_request_free(request.handle));
             ucp.ucp_worker_destroy(self.handle);
-            drop(Box::from_raw(self.mail.as_ptr()));
+            drop(Box::from_raw(self.events.as_ptr()));
         }
     }
 }
@@ -354,7 +359,7 @@ impl Worker {
 /// Takes some milliseconds, and never waits long for the peer.
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.fragile && !self.mail().heard {
+        if self.aborts_on_early_close && !self.events().has_received {
             tracing::warn!(target: "tensorlane", "leaking a UCX worker that never reached its peer");
             std::mem::forget((self.context.clone(), std::mem::take(&mut self.requests)));
         } else if unless_exiting(|| log::quietly(|| self.close())).is_none() {
@@ -382,12 +387,12 @@ mod tests {
                 Role::Bulk => _ = a.send_frames(0, b"frames").unwrap(),
             }
             let started = Instant::now();
-            while !b.mail().heard {
+            while !b.events().has_received {
                 assert!(started.elapsed() < Duration::from_secs(10));
                 _ = a.progress() | b.progress();
             }
             assert!(b.check().unwrap_err().message().contains("the wrong worker"));
-            assert!(b.next_offer().is_none() && b.inbox().len() == 0);
+            assert!(b.next_offer().is_none() && b.received().len() == 0);
         }
     }
 }

@@ -14,7 +14,7 @@ use transport_core::{
     transport::{Exposure, MemoryManager, Pushed},
 };
 
-use super::{Exported, Mailbox, exported, on};
+use super::{EventQueue, Exported, exported, on};
 use crate::{
     abi::*,
     marshal::{catching, panicked},
@@ -32,14 +32,14 @@ pub(super) struct Operation {
 /// What an operation's task works with.
 struct Work {
     memory: Arc<dyn MemoryManager>,
-    mailbox: Arc<Mailbox>,
+    queue: Arc<EventQueue>,
     op: u64,
     source: Arc<Mutex<Weak<Source>>>,
 }
 
 impl Work {
     fn post(&self, kind: u32, bytes: &[u8]) {
-        self.mailbox.post(kind, self.op, Ok(bytes.to_vec()));
+        self.queue.post(kind, self.op, Ok(bytes.to_vec()));
     }
 }
 
@@ -58,7 +58,7 @@ impl Exported {
         region: *const tl_region,
         work: impl FnOnce(Work, Region) -> F + Send + 'static,
     ) -> Result<()> {
-        let (memory, mailbox) = (self.memory()?.clone(), self.mailbox.clone());
+        let (memory, queue) = (self.memory()?.clone(), self.queue.clone());
         // SAFETY: the caller's promise.
         let (value, writable) =
             unsafe { (self.instance.value(&*region)?, (*region).writable != 0) };
@@ -71,15 +71,15 @@ impl Exported {
         self.operations.lock().insert(op, operation);
         let task = async move {
             // Dropping the work runs the transport's code too, so that is inside the catch.
-            let work = work(Work { memory, mailbox: mailbox.clone(), op, source }, region);
+            let work = work(Work { memory, queue: queue.clone(), op, source }, region);
             match AssertUnwindSafe(released.run_until_cancelled(work)).catch_unwind().await {
-                Ok(Some(Err(error))) => mailbox.post(TL_EVENT_DONE, op, Err(error)),
+                Ok(Some(Err(error))) => queue.post(TL_EVENT_DONE, op, Err(error)),
                 Ok(_) => {}
-                Err(panic) => mailbox.fail(panicked(panic)),
+                Err(panic) => queue.fail(panicked(panic)),
             }
             released.cancelled().await;
             recall.await;
-            mailbox.post(TL_EVENT_RELEASED, op, Ok(Vec::new()));
+            queue.post(TL_EVENT_RELEASED, op, Ok(Vec::new()));
         };
         self.tasks.spawn_on(task, &self.bulk);
         Ok(())
@@ -158,7 +158,7 @@ pub(super) unsafe extern "C" fn pulled(
             let source = source.ok_or_else(|| Error::unavailable("the source is not exposed"))?;
             let _context = it.bulk.enter();
             let verdict = catching(|| source.lock().pulled()).unwrap_or_else(|panic| {
-                it.mailbox.fail(panic.clone());
+                it.queue.fail(panic.clone());
                 Err(Error::unavailable(panic.message()))
             });
             verdict.map(|()| TL_OK)
@@ -195,7 +195,7 @@ pub(super) unsafe extern "C" fn recall(link: *mut c_void) {
     if let Some(memory) = &it.memory
         && let Err(panic) = catching(|| it.bulk.block_on(memory.recall()))
     {
-        it.mailbox.fail(panic);
+        it.queue.fail(panic);
     }
 }
 

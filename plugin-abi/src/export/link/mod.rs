@@ -64,7 +64,7 @@ struct Exported {
     memory: Option<Arc<dyn MemoryManager>>,
     control: Handle,
     bulk: Handle,
-    mailbox: Arc<Mailbox>,
+    queue: Arc<EventQueue>,
     waker: Waker,
     operations: Mutex<HashMap<u64, Operation>>,
     /// Dropping this ends the watch on the bulk path.
@@ -78,34 +78,34 @@ struct Exported {
 type Event = (u32, u64, Result<Vec<u8>>);
 
 /// Events that wait for `poll`. As a waker, it says that frames may move.
-struct Mailbox {
-    bell: OwnedFd,
+struct EventQueue {
+    notifier: OwnedFd,
     frames: AtomicBool,
     events: Mutex<VecDeque<Event>>,
     failure: FirstError,
 }
 
-impl Mailbox {
-    /// The bell is never read: each ring is an edge of its own.
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+impl EventQueue {
+    /// The `eventfd` is never read: each write is an edge of its own.
+    fn notify(&self) {
+        let _ = rustix::io::write(&self.notifier, &1u64.to_ne_bytes());
     }
 
     fn post(&self, kind: u32, op: u64, outcome: Result<Vec<u8>>) {
         self.events.lock().push_back((kind, op, outcome));
-        self.ring();
+        self.notify();
     }
 
     fn fail(&self, error: Error) {
         self.failure.set(error);
-        self.ring();
+        self.notify();
     }
 }
 
-impl Wake for Mailbox {
+impl Wake for EventQueue {
     fn wake(self: Arc<Self>) {
         if !self.frames.swap(true, Ordering::AcqRel) {
-            self.ring();
+            self.notify();
         }
     }
 }
@@ -118,34 +118,34 @@ pub(super) unsafe fn open(
     [control, bulk]: [Handle; 2],
     filled: *mut tl_link,
 ) -> Result<()> {
-    let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+    let notifier = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
         .map_err(|cause| Error::io("eventfd", cause))?;
     let (frames, events, failure) = Default::default();
-    let (mailbox, memory, watch) = (
-        Arc::new(Mailbox { bell, frames, events, failure }),
+    let (queue, memory, watch) = (
+        Arc::new(EventQueue { notifier, frames, events, failure }),
         link.memory(),
         CancellationToken::new(),
     );
     // SAFETY: in every release, it starts with its size.
     let size = unsafe { filled.cast::<u32>().read() };
     let mut terms = terms(size, &*link, memory.as_deref())?;
-    terms.event_fd = mailbox.bell.as_raw_fd();
+    terms.event_fd = queue.notifier.as_raw_fd();
     if let Some(memory) = memory.clone() {
-        let mailbox = mailbox.clone();
+        let queue = queue.clone();
         control.spawn(watch.clone().run_until_cancelled_owned(async move {
             let failure = AssertUnwindSafe(async { memory.failure().await }).catch_unwind().await;
-            mailbox.fail(failure.unwrap_or_else(panicked));
+            queue.fail(failure.unwrap_or_else(panicked));
         }));
     }
     let (waker, watch, (operations, tasks, lent)) =
-        (mailbox.clone().into(), watch.drop_guard(), Default::default());
+        (queue.clone().into(), watch.drop_guard(), Default::default());
     let exported = Exported {
         instance,
         link,
         memory,
         control,
         bulk,
-        mailbox,
+        queue,
         waker,
         operations,
         watch,
@@ -268,7 +268,7 @@ unsafe extern "C" fn recv(
 unsafe extern "C" fn disarm(link: *mut c_void) {
     // SAFETY: as in `send`.
     let it = unsafe { exported(link) };
-    catching(|| it.link.disarm()).unwrap_or_else(|error| it.mailbox.fail(error));
+    catching(|| it.link.disarm()).unwrap_or_else(|error| it.queue.fail(error));
 }
 
 unsafe extern "C" fn describe(link: *mut c_void, detail: *mut tl_text) {
@@ -289,12 +289,12 @@ unsafe extern "C" fn poll(
     // SAFETY: as in `send`; `events` has room for `capacity`.
     unsafe {
         on(link, error, |it| {
-            it.mailbox.failure.check()?;
-            if it.mailbox.frames.swap(false, Ordering::AcqRel) {
+            it.queue.failure.check()?;
+            if it.queue.frames.swap(false, Ordering::AcqRel) {
                 it.frames(|link, cx| link.poll_flush(cx))?;
-                it.mailbox.events.lock().push_front((TL_EVENT_FRAMES, 0, Ok(Vec::new())));
+                it.queue.events.lock().push_front((TL_EVENT_FRAMES, 0, Ok(Vec::new())));
             }
-            let mut waiting = it.mailbox.events.lock();
+            let mut waiting = it.queue.events.lock();
             let taken = waiting.len().min(capacity as usize);
             let mut lent = it.lent.lock();
             lent.clear();

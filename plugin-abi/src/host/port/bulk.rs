@@ -62,7 +62,7 @@ impl Port {
             (status, _) => return Err(to_error(status, text.read())),
         };
         state.operations.insert(op, Running { _region: region, reports: sender });
-        self.kick.notify_one();
+        self.wake_poller.notify_one();
         Ok(Operation { port, op, reports, descriptor, is_source })
     }
 
@@ -275,7 +275,7 @@ impl Drop for Operation {
         let released = if status == TL_OK { state.operations.remove(&self.op) } else { None };
         drop((state, released));
         match status {
-            TL_OK | TL_AGAIN => self.port.kick.notify_one(),
+            TL_OK | TL_AGAIN => self.port.wake_poller.notify_one(),
             // Closing is the one fence that is left.
             status => self.port.close(&to_error(status, String::new())),
         }

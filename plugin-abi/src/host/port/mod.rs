@@ -49,7 +49,7 @@ pub(super) struct Port {
     /// Held by each `register_buffer` and `recall`, which run outside `state`, so that `close` waits.
     registering: Arc<RwLock<()>>,
     /// Has the task poll, after a call that may have given the plugin work.
-    kick: Arc<Notify>,
+    wake_poller: Arc<Notify>,
     failure: FirstError,
     _stop_polling: DropGuard,
 }
@@ -74,7 +74,7 @@ impl Port {
     /// # Safety
     /// `link` must have come from the `connect` of `functions`. It is closed even on an error.
     pub(super) unsafe fn open(functions: Functions, link: &tl_link) -> Result<Arc<dyn Link>> {
-        let (kick, stop) = (Arc::<Notify>::default(), CancellationToken::new());
+        let (wake_poller, stop) = (Arc::<Notify>::default(), CancellationToken::new());
         let state = State {
             handle: Ok(link.handle),
             next_op: 0,
@@ -104,7 +104,7 @@ impl Port {
             bulk: Handle::current(),
             state: Mutex::new(state),
             registering: Arc::default(),
-            kick: kick.clone(),
+            wake_poller: wake_poller.clone(),
             failure: FirstError::default(),
             _stop_polling: stop.clone().drop_guard(),
         });
@@ -122,7 +122,11 @@ impl Port {
             copy.and_then(|copy| Ok(AsyncFd::register_with_interest(copy, Interest::READABLE)?))
         };
         let events = events.map_err(|cause| Error::io("cannot watch its `event_fd`", cause))?;
-        tokio::spawn(stop.run_until_cancelled_owned(keep_polling(port.me.clone(), events, kick)));
+        tokio::spawn(stop.run_until_cancelled_owned(keep_polling(
+            port.me.clone(),
+            events,
+            wake_poller,
+        )));
         Ok(port)
     }
 
@@ -252,7 +256,7 @@ fn present<T>(function: Option<T>) -> Result<T> {
     function.ok_or_else(|| malformed("a function of the plugin is missing"))
 }
 
-async fn keep_polling(port: Weak<Port>, events: AsyncFd<OwnedFd>, kick: Arc<Notify>) {
+async fn keep_polling(port: Weak<Port>, events: AsyncFd<OwnedFd>, wake_poller: Arc<Notify>) {
     while let Some(again) =
         port.upgrade().and_then(|port| port.poll().inspect_err(|why| port.close(why)).ok())
     {
@@ -262,7 +266,7 @@ async fn keep_polling(port: Weak<Port>, events: AsyncFd<OwnedFd>, kick: Arc<Noti
         }
         tokio::select! {
             Ok(mut ready) = events.readable() => ready.clear_ready(),
-            () = kick.notified() => {}
+            () = wake_poller.notified() => {}
         }
     }
 }

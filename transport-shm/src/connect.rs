@@ -1,7 +1,7 @@
-//! Proving that two workers share a kernel, by meeting on a Unix socket.
+//! Proving that two workers share a kernel, by connecting them through a Unix socket.
 //!
 //! An abstract socket leaves nothing behind, but belongs to one network namespace. Containers that
-//! share only `/dev/shm` meet on a socket file there, which exists for one round trip.
+//! share only `/dev/shm` use a socket file there, which exists for one round trip.
 
 use std::{
     os::fd::OwnedFd,
@@ -21,39 +21,40 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const STALE: Duration = Duration::from_secs(120);
 
 /// A name for the socket, the dialler's proof and the listener's proof.
-type Invitation = [[u8; 16]; 3];
+type Tokens = [[u8; 16]; 3];
 
 /// A connected socket, on which each side has shown a token from the handshake.
-pub(crate) async fn meet(pairing: &mut Pairing<'_>) -> Result<OwnedFd> {
-    let apart = |why: &str| Error::new(Code::FailedPrecondition, why);
+pub(crate) async fn connect(pairing: &mut Pairing<'_>) -> Result<OwnedFd> {
+    let unreachable = |why: &str| Error::new(Code::FailedPrecondition, why);
     // Only a short cut: equal ids prove nothing.
     let ours = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let theirs = pairing.exchange(&ours).await?;
     if ours != theirs && !ours.is_empty() && !theirs.is_empty() {
-        return Err(apart("the peer is on another host"));
+        return Err(unreachable("the peer is on another host"));
     }
     for in_file in [false, true] {
-        let met = match pairing.is_dialer() {
-            true => visit(pairing, in_file).await?,
-            false => host(pairing, in_file).await?,
+        let connected = match pairing.is_dialer() {
+            true => dial(pairing, in_file).await?,
+            false => accept(pairing, in_file).await?,
         };
-        if let Some(socket) = met {
+        if let Some(socket) = connected {
             return Ok(socket);
         }
     }
-    let error =
-        apart("the two workers share neither a network namespace nor a /dev/shm that both may use");
+    let error = unreachable(
+        "the two workers share neither a network namespace nor a /dev/shm that both may use",
+    );
     Err(error.with_remedy("run them as one user, and their containers with --ipc=host"))
 }
 
-fn name(invitation: &Invitation) -> String {
-    format!("{PREFIX}{:032x}", u128::from_le_bytes(invitation[0]))
+fn name(tokens: &Tokens) -> String {
+    format!("{PREFIX}{:032x}", u128::from_le_bytes(tokens[0]))
 }
 
-fn address(invitation: &Invitation, in_file: bool) -> rustix::io::Result<SocketAddrUnix> {
+fn address(tokens: &Tokens, in_file: bool) -> rustix::io::Result<SocketAddrUnix> {
     match in_file {
-        true => SocketAddrUnix::new(Path::new(FOLDER).join(name(invitation))),
-        false => SocketAddrUnix::new_abstract_name(name(invitation).as_bytes()),
+        true => SocketAddrUnix::new(Path::new(FOLDER).join(name(tokens))),
+        false => SocketAddrUnix::new_abstract_name(name(tokens).as_bytes()),
     }
 }
 
@@ -68,35 +69,32 @@ fn shows(socket: &OwnedFd, proof: &[u8; 16]) -> bool {
 
 // Each `exchange` below also says "I have done my part", so no socket call ever has to wait.
 
-async fn host(pairing: &mut Pairing<'_>, in_file: bool) -> Result<Option<OwnedFd>> {
-    let invitation: Invitation = [random()?, random()?, random()?];
-    let file = in_file.then(|| SocketFile::new(Path::new(FOLDER), &name(&invitation)));
+async fn accept(pairing: &mut Pairing<'_>, in_file: bool) -> Result<Option<OwnedFd>> {
+    let tokens: Tokens = [random()?, random()?, random()?];
+    let file = in_file.then(|| SocketFile::new(Path::new(FOLDER), &name(&tokens)));
     let listener = new_socket().and_then(|listener| {
-        net::bind(&listener, &address(&invitation, in_file)?)?;
+        net::bind(&listener, &address(&tokens, in_file)?)?;
         net::listen(&listener, 16).map(|()| listener)
     });
-    pairing.exchange(invitation.as_flattened()).await?;
+    pairing.exchange(tokens.as_flattened()).await?;
     pairing.exchange(&[]).await?;
     drop(file);
     let callers = std::iter::from_fn(|| net::accept_with(listener.as_ref().ok()?, FLAGS).ok());
-    let socket = callers.take(64).find(|caller| shows(caller, &invitation[1]));
-    socket
-        .iter()
-        .try_for_each(|socket| socket::send(socket, &invitation[2], &[]))
-        .map_err(broken)?;
+    let socket = callers.take(64).find(|caller| shows(caller, &tokens[1]));
+    socket.iter().try_for_each(|socket| socket::send(socket, &tokens[2], &[])).map_err(broken)?;
     pairing.exchange(&[]).await.map(|_| socket)
 }
 
-async fn visit(pairing: &mut Pairing<'_>, in_file: bool) -> Result<Option<OwnedFd>> {
-    let invitation = pairing.exchange(&[]).await?;
-    let invitation = Invitation::try_from(invitation.as_chunks().0).map_err(Error::protocol)?;
+async fn dial(pairing: &mut Pairing<'_>, in_file: bool) -> Result<Option<OwnedFd>> {
+    let tokens = pairing.exchange(&[]).await?;
+    let tokens = Tokens::try_from(tokens.as_chunks().0).map_err(Error::protocol)?;
     let socket = new_socket().ok().filter(|socket| {
-        address(&invitation, in_file).and_then(|address| net::connect(socket, &address)).is_ok()
-            && socket::send(socket, &invitation[1], &[]).is_ok()
+        address(&tokens, in_file).and_then(|address| net::connect(socket, &address)).is_ok()
+            && socket::send(socket, &tokens[1], &[]).is_ok()
     });
     pairing.exchange(&[]).await?;
     pairing.exchange(&[]).await?;
-    Ok(socket.filter(|socket| shows(socket, &invitation[2])))
+    Ok(socket.filter(|socket| shows(socket, &tokens[2])))
 }
 
 /// The path of a socket file, which is removed on drop.

@@ -1,4 +1,4 @@
-//! The task that drives the bulk worker: it keeps a window of pieces on offer, and lands the peer's.
+//! The task that drives the bulk worker: it keeps a window of pieces on offer, and receives the peer's.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     broken,
-    port::Port,
+    shared_worker::SharedWorker,
     ucp::{Memory, Offer, Registrar, Worker},
 };
 
@@ -32,9 +32,9 @@ const MAX_PIECE: usize = 2 << 20;
 const WINDOW_BYTES: usize = 16 << 20;
 const WINDOW_PIECES: usize = 64;
 /// How long the reads of a cancelled receive may stall, before the worker is closed to end them.
-const GRACE: Duration = Duration::from_millis(500);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long the task works between yields.
-const SHIFT: Duration = Duration::from_micros(500);
+const YIELD_EVERY: Duration = Duration::from_micros(500);
 
 pub(super) enum Command {
     Push(u64, Job),
@@ -96,7 +96,7 @@ impl Job {
                 break;
             }
         }
-        // Packing asks nothing of the memory, so if that has failed too, the link is at fault.
+        // Packing asks nothing of the memory, so if that has failed too, the link is broken.
         sent.map(|()| piece.len())
             .map_err(|error| if piece.is_host() { broken(error.message()) } else { error })
     }
@@ -111,10 +111,10 @@ struct Incoming {
     direct: bool,
     /// `None` once revoked.
     landing: Option<Landing>,
-    overdue: Option<Instant>,
+    deadline: Option<Instant>,
 }
 
-pub(super) struct Pump {
+pub(super) struct Driver {
     inbound: Inbound,
     refusals: Refusals,
     reads: bool,
@@ -129,7 +129,7 @@ pub(super) struct Pump {
     incoming: HashMap<u64, Incoming>,
 }
 
-impl Pump {
+impl Driver {
     pub(super) fn new(
         inbound: Inbound,
         refusals: Refusals,
@@ -151,23 +151,23 @@ impl Pump {
         }
     }
 
-    /// Ends when the link has broken. Dropping `port` then fences whatever is left.
+    /// Ends when the link has broken. Dropping `shared_worker` then fences whatever is left.
     pub(super) async fn run(
         mut self,
-        port: Port,
+        shared_worker: SharedWorker,
         mut commands: mpsc::UnboundedReceiver<Command>,
         spin: Duration,
     ) -> Result<Infallible> {
-        let (mut watch, mut command) = (port.watch(), None);
-        let (mut shift_began, mut last_work) = (Instant::now(), Instant::now());
+        let (mut watch, mut command) = (shared_worker.watch(), None);
+        let (mut last_yield, mut last_work) = (Instant::now(), Instant::now());
         loop {
             let (armed, now) = {
-                let (worker, mut worked) = (&mut *port.lock()?, false);
+                let (worker, mut worked) = (&mut *shared_worker.lock()?, false);
                 while let Some(command) = command.take().or_else(|| commands.try_recv().ok()) {
-                    self.obey(worker, command);
+                    self.handle(worker, command);
                     worked = true;
                 }
-                worked |= self.turn(worker)?;
+                worked |= self.step(worker)?;
                 let now = Instant::now();
                 if worked {
                     last_work = now;
@@ -177,25 +177,25 @@ impl Pump {
                 let spins = worked || !self.incoming.is_empty() && now - last_work < spin;
                 ((!spins).then(|| worker.arm()).transpose()?, now)
             };
-            let overdue = self.incoming.values().filter_map(|piece| piece.overdue).min();
-            if overdue.is_some_and(|overdue| overdue <= now) {
+            let deadline = self.incoming.values().filter_map(|piece| piece.deadline).min();
+            if deadline.is_some_and(|deadline| deadline <= now) {
                 return Err(Error::unavailable("it was closed to end a cancelled receive"));
             }
             match armed {
-                None if now - shift_began < SHIFT => continue,
+                None if now - last_yield < YIELD_EVERY => continue,
                 None => yield_now().await,
                 Some(armed) => tokio::select! {
                     biased;
                     Some(next) = commands.recv() => command = Some(next),
                     woken = watch.wait(armed) => woken?,
-                    () = sleep_until(overdue.unwrap_or(now).into()), if overdue.is_some() => {}
+                    () = sleep_until(deadline.unwrap_or(now).into()), if deadline.is_some() => {}
                 },
             }
-            shift_began = Instant::now();
+            last_yield = Instant::now();
         }
     }
 
-    fn obey(&mut self, worker: &mut Worker, command: Command) {
+    fn handle(&mut self, worker: &mut Worker, command: Command) {
         match command {
             Command::Push(_, job) if job.missing == 0 => _ = job.done.send(Ok(())),
             Command::Push(id, job) => {
@@ -213,14 +213,14 @@ impl Pump {
                 {
                     worker.revoke(tag);
                     piece.landing = None;
-                    piece.overdue = piece.direct.then(|| Instant::now() + GRACE);
+                    piece.deadline = piece.direct.then(|| Instant::now() + DRAIN_TIMEOUT);
                 }
             }
         }
     }
 
     /// Says whether anything happened.
-    fn turn(&mut self, worker: &mut Worker) -> Result<bool> {
+    fn step(&mut self, worker: &mut Worker) -> Result<bool> {
         let (mut worked, mut failure) = (worker.progress(), Ok(()));
         worker.check()?;
         worker.reap(|tag, outcome| {
@@ -270,7 +270,7 @@ impl Pump {
         };
         self.next_tag += 1;
         let (direct, landing) = (memory.is_direct(), Some(landing));
-        self.incoming.insert(self.next_tag, Incoming { ticket, direct, landing, overdue: None });
+        self.incoming.insert(self.next_tag, Incoming { ticket, direct, landing, deadline: None });
         worker.accept(offer, self.next_tag, memory)
     }
 
@@ -310,8 +310,8 @@ impl Pump {
         } else if let Some(piece) = self.incoming.remove(&tag) {
             piece.landing.into_iter().for_each(Landing::finish);
             // A link that is only slow is not worth closing.
-            let waiting = self.incoming.values_mut().filter_map(|it| it.overdue.as_mut());
-            waiting.for_each(|overdue| *overdue = Instant::now() + GRACE);
+            let waiting = self.incoming.values_mut().filter_map(|it| it.deadline.as_mut());
+            waiting.for_each(|deadline| *deadline = Instant::now() + DRAIN_TIMEOUT);
         }
     }
 }

@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(2);
 
 /// Whether a link may splice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lending {
+pub(crate) enum SpliceMode {
     Off,
     /// The pages go straight to a worker of the same user, which erases what a failed receive got.
     Trusted,
@@ -29,7 +29,7 @@ pub(crate) enum Lending {
     Recallable,
 }
 
-impl Lending {
+impl SpliceMode {
     /// For a connection from `local` to `peer`, where the peer says that its end is at `claimed`.
     ///
     /// On one host, pages pass into the queue of the receiving socket, and cannot be called back from
@@ -46,26 +46,26 @@ impl Lending {
     }
 }
 
-/// The books of one lane, in bytes of its stream.
-pub(crate) struct Loans {
+/// How far the spliced pages of one lane reach, in bytes of its stream.
+pub(crate) struct SplicedPages {
     socket: Socket,
-    /// What the socket has taken, and where the last lent page ends.
+    /// What the socket has taken, and where the last spliced page ends.
     written: AtomicU64,
-    lent_until: AtomicU64,
+    spliced_until: AtomicU64,
 }
 
-impl Loans {
+impl SplicedPages {
     pub(crate) fn new(socket: Socket) -> Self {
-        Self { socket, written: AtomicU64::new(0), lent_until: AtomicU64::new(0) }
+        Self { socket, written: AtomicU64::new(0), spliced_until: AtomicU64::new(0) }
     }
 
-    pub(crate) fn note_written(&self, len: usize) {
+    pub(crate) fn record_written(&self, len: usize) {
         self.written.fetch_add(len as u64, SeqCst);
     }
 
-    /// The next `len` bytes that the socket takes are lent.
-    pub(crate) fn note_lent(&self, len: usize) {
-        self.lent_until.store(self.written.load(SeqCst) + len as u64, SeqCst);
+    /// The next `len` bytes that the socket takes are spliced.
+    pub(crate) fn record_spliced(&self, len: usize) {
+        self.spliced_until.store(self.written.load(SeqCst) + len as u64, SeqCst);
     }
 
     /// A lower bound on what the peer has acknowledged.
@@ -79,12 +79,12 @@ impl Loans {
     /// This works at once, though other tasks hold the descriptor, and they see the lane break.
     fn reset(&self) {
         let _ = rustix::net::connect_unspec(self.socket.get_ref());
-        self.lent_until.store(0, SeqCst);
+        self.spliced_until.store(0, SeqCst);
     }
 
-    /// Ends once nothing that is lent by now can still be sent.
+    /// Ends once nothing that has been spliced by now can still be sent.
     pub(crate) async fn recall(&self) {
-        let (until, began) = (self.lent_until.load(SeqCst), Instant::now());
+        let (until, began) = (self.spliced_until.load(SeqCst), Instant::now());
         let (mut furthest, mut moved_at) = (0, began);
         while let acknowledged = self.acknowledged()
             && acknowledged < until
@@ -100,10 +100,10 @@ impl Loans {
     }
 }
 
-impl Drop for Loans {
+impl Drop for SplicedPages {
     /// A socket that is only closed goes on sending what it has queued.
     fn drop(&mut self) {
-        if self.acknowledged() < *self.lent_until.get_mut() {
+        if self.acknowledged() < *self.spliced_until.get_mut() {
             self.reset();
         }
     }

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use transport_core::{Buffer, Code, DType, Error, Region, Result, Tensor};
 
 use crate::{
-    batch::{self, Way},
+    batch::{self, Method},
     context::{Context, Event, OwnStream},
     memory::Memory,
     pointer,
@@ -31,9 +31,9 @@ const BOUNCE: usize = 2 << 20;
 /// Looking through a long queue for cancelled copies takes one part in this many of the time.
 const SWEEP_SHARE: u32 = 8;
 
-/// What the lanes of a device share.
+/// What the copy streams of a device share.
 #[derive(Clone)]
-pub(crate) struct Equipment {
+pub(crate) struct Resources {
     pub(crate) context: Arc<Context>,
     pub(crate) memory: Arc<Memory>,
     /// Whether the driver takes a list of copies in one call.
@@ -50,25 +50,25 @@ pub(crate) struct Job {
 type Reply = oneshot::Sender<Result<()>>;
 
 #[derive(Default)]
-pub(crate) struct Lane(Thread<(Job, Reply)>);
+pub(crate) struct CopyStream(Thread<(Job, Reply)>);
 
-impl Lane {
+impl CopyStream {
     /// Ends once the bytes are visible. After a drop, the thread stops and lets go of the regions.
-    pub(crate) async fn copy(&self, equipment: &Equipment, job: Job) -> Result<()> {
-        let (equipment, (reply, outcome)) = (equipment.clone(), oneshot::channel());
-        self.0.sender(move |jobs| serve(&equipment, &jobs))?.send((job, reply)).map_err(lost)?;
+    pub(crate) async fn copy(&self, resources: &Resources, job: Job) -> Result<()> {
+        let (resources, (reply, outcome)) = (resources.clone(), oneshot::channel());
+        self.0.sender(move |jobs| serve(&resources, &jobs))?.send((job, reply)).map_err(lost)?;
         outcome.await.map_err(lost)?
     }
 }
 
-fn serve(equipment: &Equipment, jobs: &Receiver<(Job, Reply)>) {
+fn serve(resources: &Resources, jobs: &Receiver<(Job, Reply)>) {
     let mut copier = None;
     for (job, reply) in jobs {
         let copier = match &mut copier {
             Some(copier) => Ok(copier),
-            None => Copier::new(equipment).map(|new| copier.insert(new)),
+            None => Copier::new(resources).map(|new| copier.insert(new)),
         };
-        match copier.and_then(|copier| Ok((copier, equipment.context.enter()?))) {
+        match copier.and_then(|copier| Ok((copier, resources.context.enter()?))) {
             Ok((copier, _current)) => copier.copy_all((job, reply), jobs),
             Err(error) => {
                 drop(job);
@@ -90,7 +90,7 @@ struct Running {
 
 #[derive(Clone, Copy)]
 struct Plan {
-    way: Way,
+    method: Method,
     bounces: bool,
     window_len: usize,
 }
@@ -121,7 +121,7 @@ impl Running {
     }
 
     /// Whether to start more of it. One that is no longer wanted fails here.
-    fn goes_on(&self) -> bool {
+    fn should_continue(&self) -> bool {
         let abandoned = self.outcome.reply.as_ref().is_none_or(Reply::is_closed);
         if abandoned || self.job.src.is_cancelled() || self.job.dst.is_cancelled() {
             self.fail(Error::new(Code::Cancelled, "the copy was stopped"));
@@ -131,7 +131,7 @@ impl Running {
 }
 
 struct Copier<'a> {
-    equipment: &'a Equipment,
+    resources: &'a Resources,
     stream: OwnStream,
     windows: [Window; 2],
     max_pitch: u64,
@@ -148,13 +148,13 @@ struct Window {
 type Onward = Option<(Tensor, Region)>;
 
 impl<'a> Copier<'a> {
-    fn new(equipment: &'a Equipment) -> Result<Self> {
-        let context = &equipment.context;
+    fn new(resources: &'a Resources) -> Result<Self> {
+        let context = &resources.context;
         let window =
             || Event::new(context).map(|done| Window { done, bounce: None, pending: None });
         let max_pitch = context.attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH).unsigned_abs().into();
         Ok(Self {
-            equipment,
+            resources,
             stream: OwnStream::new(context)?,
             windows: [window()?, window()?],
             max_pitch,
@@ -169,10 +169,11 @@ impl<'a> Copier<'a> {
             queue.extend(more.try_iter().map(Running::new));
             let now = Instant::now();
             if now >= next_sweep {
-                queue.retain(|running| running.goes_on());
+                queue.retain(|running| running.should_continue());
                 next_sweep = now + now.elapsed() * SWEEP_SHARE;
             }
-            match std::iter::from_fn(|| queue.pop_front()).find(|running| running.goes_on()) {
+            match std::iter::from_fn(|| queue.pop_front()).find(|running| running.should_continue())
+            {
                 Some(running) => match self.start(window, &running) {
                     Ok(()) if running.started.get() < running.job.src.len() => {
                         queue.push_back(running)
@@ -196,13 +197,13 @@ impl<'a> Copier<'a> {
         let (window, end) = (&mut self.windows[window], src.len().min(at + plan.window_len));
         let (src, dst) = (src.slice(at..end), dst.slice(at..end));
         let (src, dst, onward) = match plan.bounces {
-            true => window.bounce(&self.equipment.memory, src, dst)?,
+            true => window.bounce(&self.resources.memory, src, dst)?,
             false => (src, dst, None),
         };
         // SAFETY: the stream is of the current context. The window holds the job and so the memory
         // until it is finished, and after an error the caller drains the stream.
         unsafe {
-            batch::enqueue(&batch::pieces(&src, &dst), plan.way, self.stream.raw())?;
+            batch::enqueue(&batch::pieces(&src, &dst), plan.method, self.stream.raw())?;
             window.done.record(self.stream.raw())?;
         }
         window.pending = Some((onward, running.clone()));
@@ -217,18 +218,18 @@ impl<'a> Copier<'a> {
         let run = src.mean_run_len().min(dst.mean_run_len()).max(1);
         let window_len =
             run.saturating_mul(RUNS_IN_WINDOW).min(if bounces { BOUNCE } else { WINDOW });
-        Ok(Plan { way: self.way(job)?, bounces, window_len })
+        Ok(Plan { method: self.method(job)?, bounces, window_len })
     }
 
-    fn way(&self, Job { src, dst, peer }: &Job) -> Result<Way> {
-        let Equipment { context, batches, .. } = self.equipment;
+    fn method(&self, Job { src, dst, peer }: &Job) -> Result<Method> {
+        let Resources { context, batches, .. } = self.resources;
         if let Some(peer) = peer
             && !(context.enable_access_to(peer)?
                 && [src, dst].iter().all(|it| all_buffers(it, pointer::is_plain)))
         {
-            return Ok(Way::Peer { dst: context.raw()?, src: peer.raw()? });
+            return Ok(Method::Peer { dst: context.raw()?, src: peer.raw()? });
         }
-        Ok(Way::Direct { batches: *batches, max_pitch: self.max_pitch })
+        Ok(Method::Direct { batches: *batches, max_pitch: self.max_pitch })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Active messages back into a stream. UCX does not promise to keep their order.
+//! Turns numbered active messages back into a byte stream. UCX does not promise to keep their order.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -12,16 +12,16 @@ const MAX_EARLY: usize = 16 << 20;
 const MAX_LEAD: u32 = 1 << 16;
 
 #[derive(Default)]
-pub(crate) struct Inbox {
+pub(crate) struct ReorderBuffer {
     bytes: VecDeque<u8>,
     next: u32,
     early: HashMap<u32, Vec<u8>>,
     early_bytes: usize,
 }
 
-impl Inbox {
+impl ReorderBuffer {
     #[inline]
-    pub(crate) fn file(&mut self, number: u32, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn insert(&mut self, number: u32, bytes: &[u8]) -> Result<()> {
         if number != self.next {
             self.early_bytes += bytes.len();
             let fits = number.wrapping_sub(self.next) < MAX_LEAD && self.early_bytes <= MAX_EARLY;
@@ -65,18 +65,19 @@ mod tests {
 
     #[test]
     fn messages_come_out_in_order_across_the_end_of_the_numbers() {
-        let (mut inbox, mut buffer) = (Inbox { next: u32::MAX, ..Inbox::default() }, [0; 8]);
-        inbox.file(1, b"ef").and_then(|()| inbox.file(0, b"cd")).unwrap();
-        assert_eq!(inbox.read(&mut buffer), 0);
-        inbox.file(u32::MAX, b"ab").unwrap();
-        assert_eq!((inbox.read(&mut buffer), &buffer[..6]), (6, &b"abcdef"[..]));
+        let (mut received, mut buffer) =
+            (ReorderBuffer { next: u32::MAX, ..ReorderBuffer::default() }, [0; 8]);
+        received.insert(1, b"ef").and_then(|()| received.insert(0, b"cd")).unwrap();
+        assert_eq!(received.read(&mut buffer), 0);
+        received.insert(u32::MAX, b"ab").unwrap();
+        assert_eq!((received.read(&mut buffer), &buffer[..6]), (6, &b"abcdef"[..]));
     }
 
     #[test]
     fn repeats_and_too_much_that_is_early_are_refused() {
-        let mut inbox = Inbox::default();
-        inbox.file(0, b"a").and_then(|()| inbox.file(2, b"c")).unwrap();
-        assert!(inbox.file(0, b"a").is_err() && inbox.file(2, b"c").is_err());
-        assert!(inbox.file(3, &vec![0; MAX_EARLY]).is_err());
+        let mut received = ReorderBuffer::default();
+        received.insert(0, b"a").and_then(|()| received.insert(2, b"c")).unwrap();
+        assert!(received.insert(0, b"a").is_err() && received.insert(2, b"c").is_err());
+        assert!(received.insert(3, &vec![0; MAX_EARLY]).is_err());
     }
 }

@@ -1,11 +1,11 @@
-//! The callbacks of a worker. They only take notes, so none of them calls back into UCX.
+//! The callbacks of a worker. They only record events, so none of them calls back into UCX.
 
 use std::{collections::VecDeque, ffi::c_void, slice};
 
 use transport_core::Error;
 use ucx_sys as sys;
 
-use crate::inbox::Inbox;
+use crate::reorder::ReorderBuffer;
 
 /// A piece that the peer wants to send. Give it back to the worker that it came from.
 pub(crate) struct Offer {
@@ -16,10 +16,10 @@ pub(crate) struct Offer {
 
 /// Where callbacks leave what has happened. UCX calls them only from within our calls.
 #[derive(Default)]
-pub(super) struct Mail {
+pub(super) struct Events {
     /// Whether any message has come, which shows that the two ends have found each other.
-    pub(super) heard: bool,
-    pub(super) inbox: Inbox,
+    pub(super) has_received: bool,
+    pub(super) received: ReorderBuffer,
     pub(super) offers: VecDeque<Offer>,
     pub(super) endpoint_failure: Option<sys::ucs_status_t>,
     pub(super) violation: Option<Error>,
@@ -40,47 +40,47 @@ unsafe fn is_rendezvous(arrival: *const sys::ucp_am_recv_param_t) -> bool {
 }
 
 pub(super) unsafe extern "C" fn on_frames(
-    mail: *mut c_void,
+    events: *mut c_void,
     header: *const c_void,
     header_len: usize,
     data: *mut c_void,
     len: usize,
     arrival: *const sys::ucp_am_recv_param_t,
 ) -> sys::ucs_status_t {
-    // SAFETY: the argument is the mail, and UCX lends the header and an eager message's data.
+    // SAFETY: the argument is the worker's `Events`, and UCX lends the header and an eager message's data.
     unsafe {
-        let mail = &mut *mail.cast::<Mail>();
-        mail.heard = true;
-        let filed = match bytes(header, header_len).try_into() {
+        let events = &mut *events.cast::<Events>();
+        events.has_received = true;
+        let inserted = match bytes(header, header_len).try_into() {
             Ok(number) if !is_rendezvous(arrival) => {
-                mail.inbox.file(u32::from_le_bytes(number), bytes(data, len))
+                events.received.insert(u32::from_le_bytes(number), bytes(data, len))
             }
             _ => Err(Error::protocol("a malformed active message")),
         };
-        if let Err(error) = filed {
-            mail.violation = Some(error);
+        if let Err(error) = inserted {
+            events.violation = Some(error);
         }
     }
     sys::UCS_OK
 }
 
 pub(super) unsafe extern "C" fn on_piece(
-    mail: *mut c_void,
+    events: *mut c_void,
     header: *const c_void,
     header_len: usize,
     descriptor: *mut c_void,
     len: usize,
     arrival: *const sys::ucp_am_recv_param_t,
 ) -> sys::ucs_status_t {
-    // SAFETY: the argument is the mail, and UCX lends the header.
+    // SAFETY: the argument is the worker's `Events`, and UCX lends the header.
     unsafe {
-        let mail = &mut *mail.cast::<Mail>();
-        mail.heard = true;
+        let events = &mut *events.cast::<Events>();
+        events.has_received = true;
         if !is_rendezvous(arrival) {
-            mail.violation = Some(Error::protocol("a piece came without a rendezvous"));
+            events.violation = Some(Error::protocol("a piece came without a rendezvous"));
             return sys::UCS_OK;
         }
-        mail.offers.push_back(Offer {
+        events.offers.push_back(Offer {
             descriptor,
             header: bytes(header, header_len).to_vec(),
             len,
@@ -90,26 +90,26 @@ pub(super) unsafe extern "C" fn on_piece(
 }
 
 /// For the message that a worker's role leaves out, which nothing would take from its queue.
-pub(super) unsafe extern "C" fn on_stray(
-    mail: *mut c_void,
+pub(super) unsafe extern "C" fn on_wrong_role(
+    events: *mut c_void,
     _: *const c_void,
     _: usize,
     _: *mut c_void,
     _: usize,
     _: *const sys::ucp_am_recv_param_t,
 ) -> sys::ucs_status_t {
-    // SAFETY: the argument is the mail.
-    let mail = unsafe { &mut *mail.cast::<Mail>() };
-    mail.heard = true;
-    mail.violation = Some(Error::protocol("an active message came to the wrong worker"));
+    // SAFETY: the argument is the worker's `Events`.
+    let events = unsafe { &mut *events.cast::<Events>() };
+    events.has_received = true;
+    events.violation = Some(Error::protocol("an active message came to the wrong worker"));
     sys::UCS_OK
 }
 
 pub(super) unsafe extern "C" fn on_failure(
-    mail: *mut c_void,
+    events: *mut c_void,
     _: sys::ucp_ep_h,
     status: sys::ucs_status_t,
 ) {
-    // SAFETY: the argument is the mail.
-    unsafe { (*mail.cast::<Mail>()).endpoint_failure = Some(status) };
+    // SAFETY: the argument is the worker's `Events`.
+    unsafe { (*events.cast::<Events>()).endpoint_failure = Some(status) };
 }

@@ -19,24 +19,24 @@ use crate::{
     ucp::{Worker, at_exit},
 };
 
-/// UCX cannot signal that a full shared-memory queue has room again. It is asked without a pause
-/// for this long, and then after naps that grow with the wait.
-const INSIST: Duration = Duration::from_micros(500);
-const LONGEST_NAP: Duration = Duration::from_millis(50);
+/// UCX cannot signal that a full shared-memory queue has room again. So the worker is polled without a
+/// pause for this long, and then after sleeps that grow with the wait.
+const SPIN_FOR: Duration = Duration::from_micros(500);
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 
 type Slot = Mutex<Option<Worker>>;
 
 /// Every worker in the process, only so that `exit` can stop them.
 static OPEN: Mutex<Vec<Weak<Slot>>> = Mutex::new(Vec::new());
 
-pub(crate) struct Port {
+pub(crate) struct SharedWorker {
     worker: Arc<Slot>,
     descriptor: Arc<OwnedFd>,
     /// Where it is closed, which takes too long for a thread that has other work.
     closer: Handle,
 }
 
-impl Port {
+impl SharedWorker {
     pub(crate) fn new(mut worker: Worker, closer: Handle) -> Result<Self> {
         let descriptor = Arc::new(worker.descriptor()?);
         let (worker, mut open) = (Arc::new(Mutex::new(Some(worker))), OPEN.lock());
@@ -61,7 +61,7 @@ impl Port {
     }
 }
 
-impl Drop for Port {
+impl Drop for SharedWorker {
     fn drop(&mut self) {
         let worker = self.worker.clone();
         // A runtime that is shutting down drops this instead, which closes the worker here.
@@ -69,7 +69,7 @@ impl Drop for Port {
     }
 }
 
-/// The event descriptor of a [`Port`], registered with the current runtime while it is needed.
+/// The event descriptor of a [`SharedWorker`], registered with the current runtime while it is needed.
 pub(crate) struct Watch {
     descriptor: Arc<OwnedFd>,
     registered: Option<AsyncFd<Arc<OwnedFd>>>,
@@ -89,7 +89,7 @@ impl Watch {
 
     /// Ends when the worker may have something to do. `armed` is what arming it just returned.
     pub(crate) async fn wait(&mut self, armed: bool) -> Result<()> {
-        // The runtime hears only of changes, and UCX may have left a socket that is ready.
+        // The runtime is edge-triggered, and UCX may have left a socket that is ready.
         if armed && !self.is_ready() {
             self.stuck_since = None;
             let registered = match &mut self.registered {
@@ -106,11 +106,11 @@ impl Watch {
             return Ok(());
         }
         match self.stuck_since.get_or_insert_with(Instant::now).elapsed() {
-            stuck if stuck < INSIST => {
+            stuck if stuck < SPIN_FOR => {
                 std::thread::yield_now();
                 tokio::task::yield_now().await;
             }
-            stuck => tokio::time::sleep(LONGEST_NAP.min(stuck / 4)).await,
+            stuck => tokio::time::sleep(LONGEST_SLEEP.min(stuck / 4)).await,
         }
         Ok(())
     }
