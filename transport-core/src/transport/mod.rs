@@ -14,7 +14,7 @@
 //! | Report why a link broke | [`FirstError`] |
 //! | Keep memory registered between transfers | [`RegistrationCache`] |
 //! | Stay within the limit on locked memory | [`LockedMemory`] |
-//! | Block, or copy on several cores | [`blocking`], [`spread`], [`offer_core`] |
+//! | Block, or copy on several cores | [`blocking()`], [`spread()`], [`offer_core()`] |
 //! | Make a region of a peer's list of runs | [`views_of_runs`] |
 //! | Copy memory that something else may be writing | [`copy_racy`] |
 //! | Decide what to trust | [`Counterpart`], [`trusted_variable`], [`is_privileged`] |
