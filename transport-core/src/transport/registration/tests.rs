@@ -155,11 +155,12 @@ fn callers_that_miss_together_register_once() {
 #[test]
 fn memory_is_freed_only_after_it_is_deregistered_on_whichever_thread() {
     type Cache = RegistrationCache<OnDrop>;
+    type Action = fn(&mut Option<Cache>);
     let evict = |cache: &mut Option<Cache>| {
         let register = |_| Ok(OnDrop(Box::new(|| ())));
         cache.as_ref().unwrap().find_or_register(&on_device(16), |_| true, register).unwrap();
     };
-    let others: [Option<fn(&mut Option<Cache>)>; 3] = [None, Some(evict), Some(|it| *it = None)];
+    let others: [Option<Action>; 3] = [None, Some(evict), Some(|it| *it = None)];
     for other in others {
         let (cache, (log, events)) = (Cache::new(KIB, 1), mpsc::channel());
         let freeing = log.clone();
