@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -11,7 +14,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 45
     container:
       # The tests' guest is built from Debian's kernel, and their hosts from namespaces.
       image: rust:1.95-bookworm
@@ -20,6 +23,18 @@ jobs:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$PWD" && rustup component add clippy rustfmt
       - run: .ci/run
+
+  long:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 150
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged --init
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$PWD" && rustup component add clippy rustfmt
+      - run: scripts/test --long
 
   oldest-rust:
     runs-on: ubuntu-latest
