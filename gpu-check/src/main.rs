@@ -27,9 +27,9 @@ struct Arguments {
 }
 
 /// Another way in which a framework uses its GPU.
-type Habit = fn(Gpu) -> Gpu;
+type Variant = fn(Gpu) -> Gpu;
 
-const HABITS: [(&str, Habit); 4] = [
+const VARIANTS: [(&str, Variant); 4] = [
     ("async_memory", |gpu| gpu.with_allocator(Allocator::Async)),
     ("mapped_memory", |gpu| gpu.with_allocator(Allocator::Mapped)),
     ("legacy_stream", |gpu| gpu.with_default_stream(Cuda::LEGACY_STREAM)),
@@ -50,9 +50,9 @@ fn backends(cuda: &Cuda) -> (Vec<(String, Backend)>, Vec<String>) {
             "shm" => gpus[0].exports(HandleKind::Ipc).is_ok(),
             _ => transport.reaches(&*gpus[0]).is_ok(),
         };
-        let mut add = |label: String, other: i32, route, habit: Habit| {
+        let mut add = |label: String, other: i32, route, variant: Variant| {
             let backend = Backend::new(&label, name, |builder| builder);
-            let gpu = move |second| habit(Gpu::new(if second { other } else { 0 }));
+            let gpu = move |second| variant(Gpu::new(if second { other } else { 0 }));
             backends.push((label, backend.on_accelerator(gpu, route)));
         };
         add(
@@ -65,8 +65,8 @@ fn backends(cuda: &Cuda) -> (Vec<(String, Backend)>, Vec<String>) {
             add(format!("{name}_two_gpus"), 1, DeviceRoute::Any, |gpu| gpu);
         }
         // TCP stands for all the transports that stage.
-        for (label, habit) in HABITS.into_iter().filter(|_| direct || name == "tcp") {
-            add(format!("{name}_{label}"), 0, DeviceRoute::Any, habit);
+        for (label, variant) in VARIANTS.into_iter().filter(|_| direct || name == "tcp") {
+            add(format!("{name}_{label}"), 0, DeviceRoute::Any, variant);
         }
         if let Err(why) = transport.reaches(&*gpus[0]) {
             left_out.push(format!("{name} without staging: {}", why.message()));

@@ -27,9 +27,9 @@ fn it_runs_the_tests_and_then_the_benchmark() {
 fn it_also_uses_other_allocators_and_the_default_streams() {
     let case = "::device_memory_is_staged_only_where";
     let (_, printed) = gpu_check("devices=1", case);
-    for habit in ["async_memory", "mapped_memory", "legacy_stream", "per_thread_stream"] {
+    for variant in ["async_memory", "mapped_memory", "legacy_stream", "per_thread_stream"] {
         for transport in ["shm", "tcp"] {
-            assert!(printed.contains(&format!("ok      {transport}_{habit}{case}")), "{printed}");
+            assert!(printed.contains(&format!("ok      {transport}_{variant}{case}")), "{printed}");
         }
     }
 }

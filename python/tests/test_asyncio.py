@@ -186,8 +186,8 @@ def test_any_number_of_tasks_can_await_one_handle(pair):
         results = [*await asyncio.gather(*tasks), await receive, await asyncio.gather(receive)]
         assert results == [("a", None)] * 4 + [[("a", None)]]
 
-        doomed = b.start_recv("a", "x")
-        first, second = asyncio.create_task(doomed), asyncio.create_task(doomed)
+        shared = b.start_recv("a", "x")
+        first, second = asyncio.create_task(shared), asyncio.create_task(shared)
         await asyncio.sleep(0)
         first.cancel()
         await asyncio.wait([first, second])

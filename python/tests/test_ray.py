@@ -154,10 +154,10 @@ def test_an_abort_that_overtakes_its_transfer_ends_only_that_one(source):
 
 @pytest.mark.long
 def test_a_dead_source_fails_the_reader_and_does_not_kill_it(reader):
-    doomed = Actor.remote()
-    reference = doomed.make.remote(LARGE)
-    assert get(reader.check.remote(doomed.make.remote(1)))
-    pid = get(doomed.pid.remote())
+    victim = Actor.remote()
+    reference = victim.make.remote(LARGE)
+    assert get(reader.check.remote(victim.make.remote(1)))
+    pid = get(victim.pid.remote())
     os.kill(pid, signal.SIGKILL)
     with pytest.raises(ray.exceptions.RayError, match="Unavailable"):
         get(reader.check.remote(reference))

@@ -1,4 +1,4 @@
-//! Starts the members, harms them, and keeps the ledger.
+//! Starts the workers, pauses and kills them, and keeps the ledger.
 
 use std::{
     io::{BufRead, BufReader},
@@ -35,7 +35,7 @@ impl Drop for Member {
     }
 }
 
-/// A worker, its life, and what it said. `None` is the end of its process.
+/// A worker, its life, and what it reported. `None` is the end of its process.
 type Heard = (usize, u64, Option<Event>);
 
 struct Supervisor {
@@ -46,7 +46,7 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    /// Keeps the books until a member answers an order, or until `deadline`.
+    /// Records events until a member answers an order, or until `deadline`.
     fn next_answer(&mut self, deadline: Instant) -> Result<Option<(usize, Event)>> {
         while let Some(left) = deadline.checked_duration_since(Instant::now())
             && let Ok((index, life, event)) = self.events.1.recv_timeout(left)

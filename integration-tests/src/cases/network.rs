@@ -106,11 +106,11 @@ fn finish(side: &Side, receive: Handle<Value>, seed: u64) {
     assert_pattern(side.worker.recv(side.peer, "k").wait().unwrap(), 8, seed);
 }
 
-/// Slows the veth pair so that a transfer lasts ten seconds, and does `harm` in the middle of one.
-fn in_mid_transfer(side: &Side, seed: u64, harm: impl FnOnce()) {
+/// Slows the veth pair so that a transfer lasts ten seconds, and injects `fault` in the middle of one.
+fn in_mid_transfer(side: &Side, seed: u64, fault: impl FnOnce()) {
     side.at_both_ends(&slow(8));
     let (receive, _) = start_landing(side);
-    harm();
+    fault();
     assert!(!receive.is_done(), "the transfer was not caught in the middle");
     side.at_both_ends("tc qdisc replace dev veth root pfifo");
     finish(side, receive, seed);

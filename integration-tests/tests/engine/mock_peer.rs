@@ -62,21 +62,21 @@ impl Mock {
         frames.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         let mut mock = Self { victim, frames, lane, _worker };
         // The first heartbeat: the link stands.
-        mock.hear(ACK);
+        mock.recv(ACK);
         mock
     }
 
-    fn say(&mut self, frame: &[u8]) {
+    fn send(&mut self, frame: &[u8]) {
         self.frames.write_all(&[&(frame.len() as u32).to_le_bytes(), frame].concat()).unwrap();
     }
 
     /// Announces a tensor of bytes on the key `k`. `rest` is its rank, its shape and what follows.
-    fn announce(&mut self, carriage: u8, rest: &[u8]) {
-        self.say(&[&[0, 1, 0, 2, b'k', b'\n', carriage, 1, DType::U8 as u8], rest].concat());
+    fn announce(&mut self, mode: u8, rest: &[u8]) {
+        self.send(&[&[0, 1, 0, 2, b'k', b'\n', mode, 1, DType::U8 as u8], rest].concat());
     }
 
     /// The next frame of this kind, as text.
-    fn hear(&mut self, kind: u8) -> String {
+    fn recv(&mut self, kind: u8) -> String {
         loop {
             let mut len = [0; 4];
             self.frames.read_exact(&mut len).unwrap();
@@ -103,17 +103,17 @@ const ACK: u8 = 18;
 #[test]
 fn an_unknown_dtype_and_a_shape_that_overflows_or_does_not_fit_its_bytes_are_refused() {
     let mut mock = Mock::new();
-    for (carriage, rest, why) in [
+    for (mode, rest, why) in [
         (BULK, [&[2][..], &HUGE, &HUGE].concat(), "too large"),
         (BULK, HUGE.to_vec(), "max_rank"),
         (EAGER, [&[1][..], &HUGE, &[7]].concat(), "do not fit"),
     ] {
-        mock.announce(carriage, &rest);
-        let refusal = mock.hear(DROPPED);
+        mock.announce(mode, &rest);
+        let refusal = mock.recv(DROPPED);
         assert!(refusal.contains(why), "{refusal}");
     }
-    mock.say(&[0, 1, 0, 2, b'k', b'\n', EAGER, 1, 200, 0, 7]);
-    assert!(mock.hear(DROPPED).contains("dtype number 200 is unknown"));
+    mock.send(&[0, 1, 0, 2, b'k', b'\n', EAGER, 1, 200, 0, 7]);
+    assert!(mock.recv(DROPPED).contains("dtype number 200 is unknown"));
     mock.announce(BULK, &[&[1][..], &HUGE].concat());
     let error = mock.victim.recv("mock", "k").wait().unwrap_err();
     assert!(error.to_string().contains("max_receive_bytes"), "{error}");
@@ -125,7 +125,7 @@ fn unknown_handles_are_ignored() {
     let mut mock = Mock::new();
     // Taken, Want, Body, Pull, Stop, Confirm, the two notes, and Unfetch.
     for kind in [2, 5, 6, 7, 8, 9, 10, 11, 13] {
-        mock.say(&[kind, 99, 98, 97]);
+        mock.send(&[kind, 99, 98, 97]);
     }
     let stray = Chunk::new(&77u64.to_le_bytes(), 0, 3).unwrap();
     mock.lane.write_all(&[&stray.encode()[..], b"abc"].concat()).unwrap();
@@ -142,7 +142,7 @@ fn a_chunk_outside_its_destination_costs_the_link_and_writes_nothing() {
         mock.announce(BULK, &[1, 100]);
         let receive = mock.victim.recv("mock", "k").out(pool.select(&[out]).unwrap());
         let receive = receive.start().unwrap();
-        mock.hear(TO_SENDER);
+        mock.recv(TO_SENDER);
         let chunk = Chunk::new(&1u64.to_le_bytes(), offset, 4).unwrap();
         mock.lane.write_all(&[&chunk.encode()[..], b"abcd"].concat()).unwrap();
         let closed = mock.frames.read_to_end(&mut Vec::new());

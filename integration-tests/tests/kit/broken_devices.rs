@@ -10,9 +10,9 @@ use libtest_mimic::Trial;
 use tensorlane::{Attributes, Buffer, Completion, Device, DeviceId, Result, Stream};
 
 /// The simulated device, with no wait for one of its streams.
-struct Hasty(Stream);
+struct SkipsWait(Stream);
 
-impl Device for Hasty {
+impl Device for SkipsWait {
     fn id(&self) -> DeviceId {
         SIM
     }
@@ -36,7 +36,7 @@ const OMISSIONS: [(&str, u64, Option<&str>); 3] = [
 pub fn backends() -> Vec<Backend> {
     let backends = OMISSIONS.map(|(label, stream, _)| {
         Backend::new(label, "tcp", move |builder| {
-            builder.device(Arc::new(Hasty(integration_tests::device::stream(stream))))
+            builder.device(Arc::new(SkipsWait(integration_tests::device::stream(stream))))
         })
         .shrink(16)
     });
