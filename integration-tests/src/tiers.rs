@@ -47,6 +47,8 @@ pub enum Group {
     Transport,
     /// The engine alone
     Engine,
+    /// Many repetitions of what other cases do once
+    Stress,
     /// Gigabytes of memory
     Huge,
 }
@@ -83,10 +85,19 @@ const ENGINE: &[&str] = &[
     "a_value_past_a_limit_is_refused_and_the_link_carries_on",
 ];
 
+const STRESS: &[&str] = &[
+    "cancels_that_race_with_arrival_lose_and_repeat_nothing",
+    "unclaimed_values_past_the_credit_block_no_other_key",
+];
+
 const HUGE: &[&str] = &["a_tensor_over_4_gib_arrives"];
 
-const LISTED: [(Group, &[&str]); 3] =
-    [(Group::DataPath, DATA_PATH), (Group::Engine, ENGINE), (Group::Huge, HUGE)];
+const LISTED: [(Group, &[&str]); 4] = [
+    (Group::DataPath, DATA_PATH),
+    (Group::Engine, ENGINE),
+    (Group::Stress, STRESS),
+    (Group::Huge, HUGE),
+];
 
 impl Backend {
     /// Runs only the cases of `groups`, and reports the others as not run.

@@ -12,7 +12,7 @@ use std::{process::ExitCode, sync::Arc};
 use integration_tests::{
     Backend, Suite,
     tiers::{
-        Group::{DataPath, Engine, Transport},
+        Group::{DataPath, Engine, Stress, Transport},
         Tier,
     },
 };
@@ -34,12 +34,12 @@ fn ucx(label: &str, tls: &'static str) -> Backend {
 }
 
 fn standard() -> Vec<Backend> {
-    let (all, variant) = (&[DataPath, Transport, Engine], &[DataPath]);
+    let variant = &[DataPath];
     vec![
-        plain("tcp", "tcp").by_tier(&[DataPath, Engine], all),
+        plain("tcp", "tcp").by_tier(&[DataPath, Engine], &[DataPath, Transport, Engine]),
         with("tcp_copied", || Tcp::default().splice(false).lanes(3)).by_tier(&[], variant),
         Backend::new("tls", "tcp", |builder| builder.encrypt(true)).by_tier(&[], variant),
-        plain("shm", "shm").by_tier(&[DataPath], all),
+        plain("shm", "shm").by_tier(&[DataPath], &[DataPath, Transport, Stress]),
         with("shm_ring", || Shm::default().cross_memory_attach(false)).by_tier(&[], variant),
         plain("quic", "quic").by_tier(&[], &[DataPath, Transport]),
         #[cfg(feature = "ucx")]
