@@ -8,9 +8,12 @@ use std::{
 };
 
 use crate::{
-    Bundle, Code, DType, DeviceId, DeviceName, Endpoint, Error, Key, Region, Settings, Tensor,
-    Value, WorkerName, net,
-    protocol::{Choice, Destination, Effect, Greeting, Machine, ReceiveRequest, Wanted, Work},
+    Bundle, Code, DType, DeviceId, DeviceName, DeviceType, Endpoint, Error, Key, Region, Settings,
+    Tensor, Value, WorkerName, net,
+    protocol::{
+        Action, Attachment, BulkPath, Capabilities, Choice, Command, Destination, Effect, Epoch,
+        Greeting, Job, Machine, OperationId, Part, Progress, ReceiveRequest, Started, Wanted, Work,
+    },
     transport::{Chunk, Inbound},
     value::{Claimed, Out, Outgoing, Ties, codec},
 };
@@ -22,6 +25,8 @@ static SETTINGS: LazyLock<Arc<Settings>> = LazyLock::new(|| {
     let (eager_bytes, max_receive_bytes, max_pages) = (16, ROOM, 1 << 10);
     Arc::new(Settings { eager_bytes, max_receive_bytes, max_pages, ..Settings::default() })
 });
+
+static GPU: LazyLock<DeviceType> = LazyLock::new(|| "GPU".parse().unwrap());
 
 /// Keys, names and addresses. What parses must print as text that parses to the same.
 pub fn names(bytes: &[u8]) {
@@ -104,8 +109,7 @@ pub fn chunks(bytes: &[u8]) {
 /// bytes. Whatever the peer says, every operation must end when the worker closes.
 pub fn session(mut bytes: &[u8]) {
     let [here, there] = ["a", "b"].map(|name| name.parse::<WorkerName>().unwrap());
-    let start = Instant::now();
-    let mut machine = Machine::new(here.clone(), 1, SETTINGS.clone(), Box::new(move || start));
+    let mut machine = Machine::new(here.clone(), 1, SETTINGS.clone(), Instant::now());
     let greeting = Greeting {
         name: there.clone(),
         incarnation: 2,
@@ -115,26 +119,13 @@ pub fn session(mut bytes: &[u8]) {
         advertised: None,
         we_dialled: true,
     };
-    let (peer, _) = machine.prepare(&greeting, 0);
-    machine.attach(&greeting, (0, false), ((), 0, Choice::default(), true), 0).unwrap();
-    let (mut started, mut tasks) = (Vec::new(), Vec::new());
-    let settle = |machine: &mut Machine<()>, tasks: &mut Vec<Effect<()>>| {
-        let mut effects = Vec::new();
-        machine.drain(&mut effects, |(), journal, _| {
-            let len = journal.unsent().len();
-            journal.mark_sent(len);
-        });
-        for effect in effects {
-            match effect {
-                Effect::Complete(slot, result) => {
-                    assert!(!slot.is_done(), "an operation ended twice");
-                    slot.complete(result);
-                }
-                Effect::Serve(_) | Effect::Receive(_) => tasks.push(effect),
-                _ => {}
-            }
-        }
-    };
+    let (peer, epoch) = (machine.peer_id(&there), Epoch::from_random([0; 8]));
+    let bulk_path = [BulkPath::Push, BulkPath::Pull, BulkPath::None][bytes.len() % 3];
+    let paths = [Capabilities { bulk_path, exposes_ahead: true, mixes_types: true }].into();
+    let (session, choice) = (epoch.first_of_session(), Choice::default());
+    let link = Attachment { session, resumed: false, epoch, offset: 0, choice, paths };
+    machine.attach(&greeting, link).unwrap();
+    let (mut started, mut tasks) = (Vec::<Started>::new(), Vec::new());
     while let [kind, len, rest @ ..] = bytes {
         let body;
         (body, bytes) = rest.split_at(rest.len().min(usize::from(*len)));
@@ -150,43 +141,105 @@ pub fn session(mut bytes: &[u8]) {
         match kind & 15 {
             0..7 => {
                 let framed = [&(body.len() as u32).to_le_bytes(), body].concat();
-                machine.ingest(peer, 0, &framed, false);
+                machine.ingest(peer, epoch, &framed, false);
             }
-            7 => started.extend(machine.receive(receive(Wanted::Key))),
-            8 => started.extend(machine.receive(receive(Wanted::Any))),
+            7 => started.extend(machine.receive(Some(peer), receive(Wanted::Key))),
+            8 => started.extend(machine.receive(None, receive(Wanted::Any))),
             9 => {
                 let (latest, describe) = (len & 1 != 0, len & 2 != 0);
                 let wanted = Wanted::Fetch { selection: vec![0], latest, describe };
-                started.extend(machine.receive(receive(wanted)));
+                started.extend(machine.receive(Some(peer), receive(wanted)));
             }
             10 => {
                 let key = Key::new(here.clone(), there.clone(), name);
-                started.extend(machine.send(step, &key, outgoing(tensor()), |(), _| {}));
+                started.extend(machine.send(peer, (step, &key), outgoing(tensor()), |_| {}));
             }
-            11 => started.extend(machine.publish(step, name, outgoing(sample()))),
-            12 => _ = machine.fail(u64::from(*len) + 2, Error::new(Code::Cancelled, "")),
+            11 => {
+                let published = machine.publish(step, name, outgoing(sample()));
+                started.extend(
+                    published.map(|(id, slot)| Started { id: OperationId::Publication(id), slot }),
+                );
+            }
+            12 => {
+                let chosen = started.get(usize::from(*len));
+                chosen.iter().for_each(|it| machine.fail(it.id, Error::new(Code::Cancelled, "")));
+            }
             13 => match tasks.pop() {
-                Some(Effect::Serve(job)) => machine.served(job.0.id, Ok(()), Work::default()),
-                Some(Effect::Receive(job)) => {
-                    let value = match job.2 {
+                Some(Job::Serve(job)) => machine.served(job.id, Ok(()), Work::default()),
+                Some(Job::Receive(job)) => {
+                    let value = match job.destination {
                         Destination::Given(landing) => Ok(landing.out.clone()),
                         Destination::New(form, _) => form.zeros(),
                     };
-                    machine.received(job.0.id, value, Work::default());
+                    machine.received(job.id, value, Work::default());
                 }
                 _ => {}
             },
             14 => _ = machine.abort(1, None),
-            _ => _ = machine.ingest(peer, 0, body, true),
+            _ => _ = machine.ingest(peer, epoch, body, true),
         }
-        machine.link_notes.clear();
         settle(&mut machine, &mut tasks);
     }
-    let stages = [Machine::start_closing, Machine::fail_everything, Machine::part];
+    let stages = [Machine::start_closing, Machine::fail_everything, Machine::say_goodbye];
     for stage in stages.into_iter().chain([Machine::abandon_tasks as fn(&mut _)]) {
         stage(&mut machine);
         settle(&mut machine, &mut tasks);
     }
     assert!(started.iter().all(|it| it.slot.is_done()), "an operation never ended");
-    assert!(machine.pending().is_empty());
+    assert!(machine.view().pending().is_empty());
+}
+
+/// Takes all outputs. Each task does what it is told at once, on a value of 64 bytes, until it is
+/// told to finish. New ones go to `tasks`.
+fn settle(machine: &mut Machine, tasks: &mut Vec<Job>) {
+    const LEN: usize = 64;
+    let mut effects = Vec::new();
+    loop {
+        machine.flush(|_, journal, _| {
+            let len = journal.unsent().len();
+            journal.mark_sent(len);
+        });
+        if !machine.has_actions() {
+            break;
+        }
+        for action in Vec::from_iter(machine.take_actions()) {
+            let (task, progress) = match action {
+                Action::Start(job) => {
+                    let task = job.task();
+                    tasks.push(*job);
+                    (task, Progress::Ready { len: LEN, reaches: vec![true], slot: 8 })
+                }
+                Action::Command(task, Command::Plan) => {
+                    let parts = [(0..8, false), (8..LEN, true)];
+                    let parts = parts.map(|(range, staged)| Part { range, staged }).into();
+                    (task, Progress::Planned { parts, max_staged: 8, is_light: true })
+                }
+                Action::Command(task, Command::Expose(Part { range, staged })) => {
+                    let device_type = (!staged).then_some(&*GPU);
+                    (task, Progress::Exposed { offset: range.start, device_type, descriptor: &[] })
+                }
+                Action::Command(task, Command::Release(offset, _)) => {
+                    (task, Progress::Released { offset })
+                }
+                Action::Command(task, Command::Move { range, .. }) => {
+                    assert!(range.end <= LEN, "it moves bytes outside the value");
+                    (task, Progress::Moved { range, lent: true })
+                }
+                Action::Command(task, Command::Read(_)) => (task, Progress::Read(&|_| {})),
+                Action::Command(task, Command::Write(offset, bytes)) => {
+                    assert!(offset + bytes.len() <= LEN, "it writes outside the value");
+                    (task, Progress::Written)
+                }
+                _ => continue,
+            };
+            machine.progress(task, progress);
+        }
+    }
+    machine.take_effects(&mut effects);
+    for effect in effects {
+        if let Effect::Complete(slot, result) = effect {
+            assert!(!slot.is_done(), "an operation ended twice");
+            slot.complete(result);
+        }
+    }
 }

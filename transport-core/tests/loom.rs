@@ -5,8 +5,8 @@
 
 #[path = "../src/park/block.rs"]
 mod block;
-#[path = "../src/park/duty.rs"]
-mod duty;
+#[path = "../src/park/poll_mode.rs"]
+mod poll_mode;
 #[path = "../src/park/slot.rs"]
 mod slot;
 
@@ -18,7 +18,7 @@ use std::{
 
 use loom::{cell::UnsafeCell, thread::spawn};
 
-use self::{block::block_on, duty::Duty, slot::Slot, sync::Mutex};
+use self::{block::block_on, poll_mode::PollMode, slot::Slot, sync::Mutex};
 
 mod sync {
     use std::{
@@ -146,30 +146,30 @@ fn a_receive_that_is_dropped_as_it_ends_is_cancelled_or_gets_its_value_to_put_ba
 fn a_link_is_armed_within_a_tick_of_a_caller_parking_and_no_frame_stays_withheld() {
     loom::model(|| {
         // Under the lock: whether a frame is unsent.
-        let shared = Arc::new((Duty::default(), Mutex::new(false)));
-        let (duty, unsent) = &*shared;
+        let shared = Arc::new((PollMode::default(), Mutex::new(false)));
+        let (poll_mode, unsent) = &*shared;
         // A turn of the task. After one in which it does not tick, it sleeps with no timer.
         let turn = || {
-            let (ticking, _) = duty.begin_turn();
+            let (periodic, _) = poll_mode.begin_turn();
             let mut unsent = unsent.lock();
-            *unsent = duty.withholds(true);
-            ticking
+            *unsent = poll_mode.holds_back(true);
+            periodic
         };
-        duty.note_spun();
+        poll_mode.record_spin_hit();
         assert!(turn());
         let caller = spawn({
             let shared = shared.clone();
             move || {
-                shared.0.note_spun();
+                shared.0.record_spin_hit();
                 let mut unsent = shared.1.lock();
-                *unsent = shared.0.withholds(false);
+                *unsent = shared.0.holds_back(false);
                 drop(unsent);
-                shared.0.note_parking();
+                shared.0.record_parking();
             }
         });
-        let ticking = turn();
+        let periodic = turn();
         caller.join().unwrap();
-        assert!(ticking || !*unsent.lock(), "the task sleeps on a frame that is withheld");
-        assert!(!turn(), "it goes on ticking for a caller that has parked");
+        assert!(periodic || !*unsent.lock(), "the task sleeps on a frame that is held_back");
+        assert!(!turn(), "it goes on periodic for a caller that has parked");
     });
 }

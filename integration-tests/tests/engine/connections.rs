@@ -97,20 +97,27 @@ fn host_names_and_an_advertised_address_work() {
 }
 
 #[test]
-fn another_protocol_version_is_refused_with_both_versions() {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (a, address) = (worker("a").start().unwrap(), listener.local_addr().unwrap().to_string());
-    a.add_peer("b", &address).unwrap();
-    let delivery = a.send("b", "k", Value::Dead).unwrap();
-    let (mut stream, mut preamble) = (listener.accept().unwrap().0, [0; 16]);
-    stream.read_exact(&mut preamble).unwrap();
-    assert_eq!(&preamble, b"tensorlane\x02\0\x02\0\0\0");
-    stream.write_all(b"tensorlane\x07\0\x09\0\0\0").unwrap();
-    assert_error(
-        &delivery.wait().unwrap_err(),
-        Code::FailedPrecondition,
-        "versions 7 to 9, and this worker 2 to 2",
-    );
+fn an_older_or_newer_protocol_is_refused_with_both_versions() {
+    const OURS: &[u8; 16] = b"tensorlane\x03\0\x03\0\0\0";
+    for version in [1, 2, 4] {
+        let theirs = [&b"tensorlane"[..], &[version, 0, version, 0, 0, 0]].concat();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (a, address) = (worker("a").start().unwrap(), listener.local_addr().unwrap());
+        a.add_peer("b", &address.to_string()).unwrap();
+        let delivery = a.send("b", "k", Value::Dead).unwrap();
+        let (mut stream, mut preamble) = (listener.accept().unwrap().0, [0; 16]);
+        stream.read_exact(&mut preamble).unwrap();
+        assert_eq!(&preamble, OURS);
+        stream.write_all(&theirs).unwrap();
+        let both = format!("wire protocol {version}, and this worker speaks wire protocol 3");
+        assert_error(&delivery.wait().unwrap_err(), Code::FailedPrecondition, &both);
+
+        // One that dials in is told our version, and nothing more.
+        let (mut stream, mut answer) = (TcpStream::connect(a.address()).unwrap(), Vec::new());
+        stream.write_all(&theirs).unwrap();
+        stream.read_to_end(&mut answer).unwrap();
+        assert_eq!(answer, OURS);
+    }
 }
 
 #[test]

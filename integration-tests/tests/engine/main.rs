@@ -5,6 +5,7 @@
 
 mod aliasing;
 mod busy_cores;
+mod capabilities;
 mod checksums;
 mod connections;
 mod copies;

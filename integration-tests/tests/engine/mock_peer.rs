@@ -4,13 +4,14 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     sync::{Arc, mpsc},
+    task::{Context, Poll},
     time::Duration,
 };
 
 use integration_tests::data::{assert_pattern, assert_same, blank, bytes};
 use tensorlane::{
-    Code, DType, Result, Worker, async_trait,
-    transport::{Chunk, Link, Pairing, StreamLink, Transport},
+    Code, DType, Region, Result, Worker, async_trait,
+    transport::{Chunk, Direction, Exposure, Link, MemoryManager, Pairing, StreamLink, Transport},
     worker,
 };
 
@@ -32,7 +33,37 @@ impl Transport for Sockets {
         let _ = self.0.send(pairing.sockets(2).await?);
         let (silent, other_end) = tokio::io::duplex(1);
         std::mem::forget(other_end);
-        Ok(Arc::new(StreamLink::new(tokio::io::join(silent, tokio::io::sink()))))
+        Ok(Arc::new(Silent(StreamLink::new(tokio::io::join(silent, tokio::io::sink())))))
+    }
+}
+
+/// A link that carries nothing, but claims to push as `tcp` does.
+struct Silent<L>(L);
+
+struct Pushes;
+
+impl<L: Link> Link for Silent<L> {
+    fn poll_send(&self, cx: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
+        self.0.poll_send(cx, frames)
+    }
+
+    fn poll_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
+        self.0.poll_recv(cx, buffer)
+    }
+
+    fn memory(&self) -> Option<Arc<dyn MemoryManager>> {
+        Some(Arc::new(Pushes))
+    }
+}
+
+#[async_trait]
+impl MemoryManager for Pushes {
+    fn direction(&self) -> Direction {
+        Direction::Push
+    }
+
+    async fn expose(&self, _: Region) -> Result<Box<dyn Exposure>> {
+        unreachable!("the mock's worker receives nothing")
     }
 }
 
@@ -123,9 +154,9 @@ fn an_unknown_dtype_and_a_shape_that_overflows_or_does_not_fit_its_bytes_are_ref
 #[test]
 fn unknown_handles_are_ignored() {
     let mut mock = Mock::new();
-    // Taken, Want, Body, Pull, Stop, Confirm, the two notes, and Unfetch.
+    // Taken, Want, Body, Pull, Stop, Confirm, the two bulk messages, and Unfetch.
     for kind in [2, 5, 6, 7, 8, 9, 10, 11, 13] {
-        mock.send(&[kind, 99, 98, 97]);
+        mock.send(&[kind, 99, 1, 97]);
     }
     let stray = Chunk::new(&77u64.to_le_bytes(), 0, 3).unwrap();
     mock.lane.write_all(&[&stray.encode()[..], b"abc"].concat()).unwrap();

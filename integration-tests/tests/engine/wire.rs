@@ -11,6 +11,7 @@ use std::{
 use tensorlane::{Tcp, Tensor, Worker};
 
 const SECRET: &[u8] = b"sixteen or more bytes";
+const PREAMBLE: &[u8] = b"tensorlane\x03\x00\x03\x00";
 const ACK: u8 = 18;
 
 fn varint(mut number: u64) -> Vec<u8> {
@@ -56,12 +57,11 @@ fn read_message(stream: &mut TcpStream) -> Vec<u8> {
 struct Channel(TcpStream, snow::TransportState);
 
 impl Channel {
-    /// `highest` is the last version that this peer claims to know.
-    fn open(worker: &Worker, highest: u8) -> Self {
-        let ours = [&b"tensorlane\x02\x00"[..], &[highest, 0, 0, 1]].concat();
+    fn open(worker: &Worker) -> Self {
+        let ours = [PREAMBLE, &[0, 1]].concat();
         let mut stream = dial(worker, &[&ours]);
         let theirs = read(&mut stream, 16);
-        assert!(theirs.starts_with(b"tensorlane\x02\x00") && theirs.ends_with(&[0, 1]));
+        assert_eq!(theirs, ours);
         let (key, prologue) =
             (blake3::derive_key("tensorlane 1 handshake", SECRET), [ours, theirs].concat());
         let noise = snow::Builder::new("Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s".parse().unwrap());
@@ -92,28 +92,30 @@ impl Channel {
 
     /// `standing` is the session and the epoch that both sides have. Returns the next link's epoch:
     /// the worker has the higher incarnation, so that is its random number.
-    fn take_turn(&mut self, standing: &[u8], retries: bool) -> Vec<u8> {
-        let menu = b"\x00\x01\x03tcp\x00\x00\x00\x00";
-        let turn = self.exchange(&[&[0], standing, &[7], menu, &[retries.into()]]);
-        let (epoch, menu) = split_varint(turn.strip_prefix(&*[&[0], standing].concat()).unwrap());
-        assert!(menu[0] == 1 && menu[2..].starts_with(b"\x03tcp\x00\x01\x00"), "{menu:?}");
+    fn propose(&mut self, standing: &[u8], retries: bool) -> Vec<u8> {
+        let list = b"\x00\x01\x03tcp\x00\x00\x00\x00";
+        let proposal = self.exchange(&[&[0], standing, &[7], list, &[retries.into()]]);
+        let (epoch, list) =
+            split_varint(proposal.strip_prefix(&*[&[0], standing].concat()).unwrap());
+        assert!(list[0] == 1 && list[2..].starts_with(b"\x03tcp\x00\x01\x00"), "{list:?}");
         epoch.to_vec()
     }
 
     /// Returns the sockets for frames and for the lane.
-    fn connect_tcp(&mut self, worker: &Worker, highest: u8) -> (TcpStream, TcpStream) {
+    fn connect_tcp(&mut self, worker: &Worker) -> (TcpStream, TcpStream) {
         let [here, there] =
             [self.0.local_addr(), self.0.peer_addr()].map(|at| address(at.unwrap()));
-        let say = |ends: [&[u8]; 2]| {
+        let data = |ends: [&[u8]; 2]| {
             [&[0, (1 + ends.concat().len()) as u8, 1], ends[0], ends[1]].concat()
         };
-        assert_eq!(self.exchange(&[&say([&here, &there])]), say([&there, &here]));
+        assert_eq!(self.exchange(&[&data([&here, &there])]), data([&there, &here]));
         let tokens = self.exchange(&[&[0, 0]]);
         let tokens = tokens.strip_prefix(&[0, 64]).unwrap();
-        let join = |token| dial(worker, &[b"tensorlane\x02\x00", &[highest, 0, 1, 0], token]);
+        let join = |token| dial(worker, &[PREAMBLE, &[1, 0], token]);
         let sockets = (join(&tokens[..32]), join(&tokens[32..]));
         assert_eq!(self.exchange(&[&[0, 0]]), [0, 0]);
-        assert_eq!(self.exchange(&[&[1]]), [1]);
+        // It pushes, does not expose ahead, and mixes types.
+        assert_eq!(self.exchange(&[&[1, 2, 0, 1]]), [1, 2, 0, 1]);
         sockets
     }
 }
@@ -123,7 +125,7 @@ struct Peer {
     epoch: Vec<u8>,
     frames: TcpStream,
     lane: TcpStream,
-    _lifeline: Channel,
+    _handshake_socket: Channel,
 }
 
 impl Peer {
@@ -133,24 +135,24 @@ impl Peer {
         worker.settings(|it| it.silence_limit = Duration::from_secs(100)).start().unwrap()
     }
 
-    fn connect(highest: u8) -> Self {
+    fn connect() -> Self {
         let worker = Self::worker();
-        let mut channel = Channel::open(&worker, highest);
+        let mut channel = Channel::open(&worker);
         channel.greet(&worker);
-        let epoch = channel.take_turn(&[0, 0], false);
+        let epoch = channel.propose(&[0, 0], false);
         assert_eq!(channel.exchange(&[&[0]]), [0]);
-        let (frames, lane) = channel.connect_tcp(&worker, highest);
-        Self { worker, epoch, frames, lane, _lifeline: channel }
+        let (frames, lane) = channel.connect_tcp(&worker);
+        Self { worker, epoch, frames, lane, _handshake_socket: channel }
     }
 
-    fn say(&mut self, frame: &[&[u8]]) {
+    fn send(&mut self, frame: &[&[u8]]) {
         let frame = frame.concat();
         self.frames.write_all(&[&(frame.len() as u32).to_le_bytes(), &*frame].concat()).unwrap();
     }
 
     /// The rest of the next frame but for acknowledgements, which must start with `front`.
     #[track_caller]
-    fn hear(&mut self, front: &[&[u8]]) -> Vec<u8> {
+    fn recv(&mut self, front: &[&[u8]]) -> Vec<u8> {
         loop {
             let len = u32::from_le_bytes(read(&mut self.frames, 4).try_into().unwrap());
             let frame = read(&mut self.frames, len as usize);
@@ -163,64 +165,62 @@ impl Peer {
 }
 
 #[test]
-fn small_values_go_both_ways_also_with_a_peer_that_knows_later_versions() {
-    for highest in [2, 200] {
-        let mut peer = Peer::connect(highest);
-        peer.say(&[b"\x00\x05\x00\x02k\n\x00", &[1, 4, 1, 3], b"abc"]);
-        let value = peer.worker.recv("a", "k").wait().unwrap().into_tensor().unwrap();
-        assert_eq!((value.shape(), &*value.to_vec::<u8>().unwrap()), (&[3][..], &b"abc"[..]));
-        assert_eq!(peer.hear(&[&[2]]), [5]);
+fn small_values_go_both_ways() {
+    let mut peer = Peer::connect();
+    peer.send(&[b"\x00\x05\x00\x02k\n\x00", &[1, 4, 1, 3], b"abc"]);
+    let value = peer.worker.recv("a", "k").wait().unwrap().into_tensor().unwrap();
+    assert_eq!((value.shape(), &*value.to_vec::<u8>().unwrap()), (&[3][..], &b"abc"[..]));
+    assert_eq!(peer.recv(&[&[2]]), [5]);
 
-        let delivery = peer.worker.send("a", "k", value).unwrap();
-        let frame = peer.hear(&[&[0]]);
-        let (id, rest) = split_varint(&frame);
-        assert_eq!(rest, b"\x00\x02k\n\x00\x01\x04\x01\x03abc");
-        peer.say(&[&[2], id]);
-        delivery.wait().unwrap();
-    }
+    let delivery = peer.worker.send("a", "k", value).unwrap();
+    let frame = peer.recv(&[&[0]]);
+    let (id, rest) = split_varint(&frame);
+    assert_eq!(rest, b"\x00\x02k\n\x00\x01\x04\x01\x03abc");
+    peer.send(&[&[2], id]);
+    delivery.wait().unwrap();
 }
 
 #[test]
 fn a_large_value_is_pushed_into_what_the_worker_exposes() {
-    let (mut peer, bytes) = (Peer::connect(2), Vec::from_iter((0..100_000).map(|at| at as u8)));
+    let (mut peer, bytes) = (Peer::connect(), Vec::from_iter((0..100_000).map(|at| at as u8)));
     let len = varint(bytes.len() as u64);
-    peer.say(&[b"\x00\x05\x00\x02k\n\x02", &[1, 4, 1], &len]);
+    peer.send(&[b"\x00\x05\x00\x02k\n\x02", &[1, 4, 1], &len]);
     let receive = peer.worker.recv("a", "k").start().unwrap();
-    let pull = peer.hear(&[&[7, 5]]);
+    let pull = peer.recv(&[&[7, 5]]);
     let (transfer, epoch) = split_varint(&pull);
     assert_eq!(epoch, peer.epoch);
 
-    let ticket = peer.hear(&[&[10], transfer, &[1, 0], &len, &[0]]);
+    let ticket = peer.recv(&[&[10], transfer, &[1, 0], &len, &[0]]);
     let header = [&ticket[..], &[0; 8], &100_000u32.to_le_bytes()].concat();
     let sum = crc32fast::hash(&header).to_le_bytes();
     peer.lane.write_all(&[&header[..], &sum, &bytes].concat()).unwrap();
-    assert_eq!(peer.hear(&[&[10], transfer]), [4]);
-    peer.say(&[&[9], transfer]);
-    assert_eq!(peer.hear(&[&[2]]), [5]);
+    assert_eq!(peer.recv(&[&[10], transfer]), [4]);
+    peer.send(&[&[9], transfer, &[0]]);
+    assert_eq!(peer.recv(&[&[2]]), [5]);
     assert!(receive.wait().unwrap().into_tensor().unwrap().to_vec::<u8>().unwrap() == bytes);
 }
 
 #[test]
 fn a_slice_of_the_latest_version_is_fetched() {
-    let mut peer = Peer::connect(2);
+    let mut peer = Peer::connect();
     let value = Tensor::from_vec(&[4], b"abcd".to_vec()).unwrap();
     let publication = peer.worker.in_step(7).publish("w", value).unwrap();
-    peer.say(&[b"\x0c\x09\x01w\x00\x00", &[1, 1, 1, 1, 4, 0, 2]]);
-    let reply = peer.hear(&[&[1]]);
+    peer.send(&[b"\x0c\x09\x01w\x00\x00", &[1, 1, 1, 1, 4, 0, 2]]);
+    let reply = peer.recv(&[&[1]]);
     let (id, rest) = split_varint(&reply);
     assert_eq!(rest, b"\x09\x07\x00\x01\x04\x01\x02cd");
-    peer.say(&[&[2], id]);
+    peer.send(&[&[2], id]);
     publication.withdraw(None).wait().unwrap();
 }
 
 #[test]
 fn a_retry_replaces_the_link_if_the_peer_finds_it_better_and_is_not_busy() {
     for (better, busy) in [(false, false), (true, true), (true, false)] {
-        let mut peer = Peer::connect(2);
-        let mut channel = Channel::open(&peer.worker, 2);
+        let mut peer = Peer::connect();
+        let mut channel = Channel::open(&peer.worker);
         channel.greet(&peer.worker);
-        let epoch = channel.take_turn(&[&[1], &*peer.epoch].repeat(2).concat(), true);
-        let sockets = channel.connect_tcp(&peer.worker, 2);
+        let epoch = channel.propose(&[&[1], &*peer.epoch].repeat(2).concat(), true);
+        let sockets = channel.connect_tcp(&peer.worker);
         assert_eq!(channel.exchange(&[&[better.into(), busy.into()]]), [0, 0]);
         let _replaced = match better && !busy {
             true => {
@@ -233,9 +233,9 @@ fn a_retry_replaces_the_link_if_the_peer_finds_it_better_and_is_not_busy() {
                 None
             }
         };
-        peer.say(&[b"\x00\x05\x00\x02k\n\x02", &[1, 4, 1], &varint(100_000)]);
+        peer.send(&[b"\x00\x05\x00\x02k\n\x02", &[1, 4, 1], &varint(100_000)]);
         let _receive = peer.worker.recv("a", "k").start().unwrap();
-        assert_eq!(split_varint(&peer.hear(&[&[7, 5]])).1, peer.epoch);
+        assert_eq!(split_varint(&peer.recv(&[&[7, 5]])).1, peer.epoch);
     }
 }
 
@@ -243,9 +243,9 @@ fn a_retry_replaces_the_link_if_the_peer_finds_it_better_and_is_not_busy() {
 fn a_transport_that_fails_at_the_peer_fails_with_its_status() {
     let worker = Peer::worker();
     let receive = worker.recv("a", "k").start().unwrap();
-    let mut channel = Channel::open(&worker, 2);
+    let mut channel = Channel::open(&worker);
     channel.greet(&worker);
-    channel.take_turn(&[0, 0], false);
+    channel.propose(&[0, 0], false);
     assert_eq!(channel.exchange(&[&[0]]), [0]);
     assert_eq!(channel.exchange(&[b"\x02\x09\x00\x08no cable\x00"])[0], 0);
     let error = receive.wait().unwrap_err();

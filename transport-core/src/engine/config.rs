@@ -79,7 +79,7 @@ impl Config {
 
 /// One of a worker's transports, with what its probe said.
 pub(super) struct Backend {
-    pub(super) transport: Arc<dyn Transport>,
+    transport: Arc<dyn Transport>,
     encrypt: bool,
     probe: OnceLock<Result<()>>,
     /// From [`Config::when_named`].
@@ -89,6 +89,10 @@ pub(super) struct Backend {
 impl Backend {
     fn new(transport: &Arc<dyn Transport>, encrypt: bool, when_named: Option<Box<Self>>) -> Self {
         Self { transport: transport.clone(), encrypt, probe: OnceLock::new(), when_named }
+    }
+
+    pub(super) fn transport(&self) -> &Arc<dyn Transport> {
+        &self.transport
     }
 
     /// What serves under this name, by whether this side's user has named it. A peer has no say.
@@ -113,7 +117,7 @@ impl Backend {
     }
 }
 
-pub(super) struct Backends(pub(super) Vec<Backend>);
+pub(super) struct Backends(Vec<Backend>);
 
 impl Backends {
     pub(super) fn probe(config: &Config) -> Result<Self> {
@@ -135,6 +139,10 @@ impl Backends {
             all.0.push(backend);
         }
         Ok(all)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Backend> {
+        self.0.iter()
     }
 
     pub(super) fn find(&self, name: &str) -> Option<&Backend> {

@@ -14,7 +14,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Backends, Config, Engine, Protocol, Staging};
+use super::{Backends, Config, Engine, Staging, State};
 use crate::{Error, Result, net, protocol::Machine, settings::FOREVER, transport::request_slice};
 
 /// How long closing waits for fences, and then for peers to hear its goodbye.
@@ -52,7 +52,7 @@ impl Engine {
                     control.block_on(engine.serve(listener));
                     bulk.shutdown_timeout(WIND_DOWN);
                     control.shutdown_background();
-                    engine.with(Protocol::abandon_tasks);
+                    engine.with(Machine::abandon_tasks);
                     engine.closed.send_replace(true);
                 }
                 Err(error) => _ = started.send(Err(error)),
@@ -82,10 +82,9 @@ impl Engine {
         };
         let incarnation = u64::from_le_bytes(net::random()?).max(1);
         let settings = Arc::new(config.settings.clone());
-        let machine =
-            Machine::new(config.name.clone(), incarnation, settings, Box::new(Instant::now));
+        let machine = Machine::new(config.name.clone(), incarnation, settings, Instant::now());
         let engine = Self {
-            machine: Mutex::new(machine),
+            state: Mutex::new(State::new(machine)),
             incarnation,
             listening,
             address: config
@@ -98,11 +97,11 @@ impl Engine {
             timer: Default::default(),
             closing: Closing::default(),
             closed: watch::Sender::new(false),
-            lines: Default::default(),
+            connection_tasks: Default::default(),
             staging: Staging::new(config.settings.staging_bytes),
             joins: Default::default(),
-            dialling: Default::default(),
-            turns: Default::default(),
+            dialers: Default::default(),
+            handshakes: Default::default(),
             fallbacks: Default::default(),
             config,
         };
@@ -115,16 +114,17 @@ impl Engine {
             () = self.keep_time() => {}
             () = self.linger() => {}
         }
-        self.with(Protocol::part);
+        self.with(Machine::say_goodbye);
         self.export_metrics();
-        self.lines.close();
-        let _ = timeout(WIND_DOWN, self.lines.wait()).await;
+        self.connection_tasks.close();
+        let _ = timeout(WIND_DOWN, self.connection_tasks.wait()).await;
     }
 
     async fn keep_time(self: &Arc<Self>) {
         let (mut exported, mut exported_at) = (Default::default(), Instant::now());
         loop {
-            let (mut next, activity) = self.with(|machine| (machine.tick(), machine.activity()));
+            let (mut next, activity) =
+                self.with(|machine| (machine.tick(), machine.view().activity()));
             if activity != exported {
                 if exported_at.elapsed() >= METRICS_EVERY {
                     (exported, exported_at) = (activity, Instant::now());
@@ -140,17 +140,17 @@ impl Engine {
     }
 
     fn export_metrics(&self) {
-        let stats = self.machine.lock().stats();
+        let stats = self.read(|machine| machine.view().stats());
         stats.iter().for_each(|row| row.export(&self.config.name));
     }
 
     /// Refuses new work from now on, and has the control thread close within `linger`.
     pub(super) fn close(self: &Arc<Self>, linger: Option<Duration>) {
-        self.with(Protocol::start_closing);
+        self.with(Machine::start_closing);
         self.ask_to_close(linger);
     }
 
-    /// The part of [`close`](Self::close) that takes no lock of the machine. Returns the linger's end.
+    /// The part of [`close`](Self::close) that does not take the worker's lock. Returns the linger's end.
     pub(super) fn ask_to_close(&self, linger: Option<Duration>) -> Instant {
         let deadline = Instant::now() + linger.unwrap_or(self.config.settings.linger).min(FOREVER);
         let mut earliest = self.closing.deadline.lock();
@@ -165,15 +165,15 @@ impl Engine {
     async fn linger(self: &Arc<Self>) {
         const POLL: Duration = Duration::from_millis(2);
         self.closing.asked.cancelled().await;
-        self.with(Protocol::start_closing);
+        self.with(Machine::start_closing);
         let in_time =
             || self.closing.deadline.lock().is_some_and(|deadline| Instant::now() < deadline);
-        while self.machine.lock().is_delivering() && in_time() {
+        while self.read(|machine| machine.view().is_delivering()) && in_time() {
             sleep(POLL).await;
         }
-        self.with(Protocol::fail_everything);
+        self.with(Machine::fail_everything);
         let give_up = Instant::now() + WIND_DOWN;
-        while self.machine.lock().is_busy() && Instant::now() < give_up {
+        while self.read(|machine| machine.view().is_busy()) && Instant::now() < give_up {
             sleep(POLL).await;
         }
     }

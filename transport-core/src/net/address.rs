@@ -118,7 +118,7 @@ pub(crate) fn reachable_as(
 
 /// Connects to whichever of the name's addresses answers first.
 pub(crate) async fn connect(address: &str) -> Result<TcpStream, (DialFailure, Error)> {
-    let target = host_and_port(address).map_err(|error| (DialFailure::Hopeless, error))?;
+    let target = host_and_port(address).map_err(|error| (DialFailure::Permanent, error))?;
     let found = tokio::net::lookup_host(target).await.map_err(|cause| {
         (DialFailure::Transient, Error::unavailable(format!("cannot resolve {address}: {cause}")))
     })?;

@@ -3,7 +3,7 @@
 //! Each side sends a preamble in the clear. Then Noise's `NNpsk0` pattern proves that both hold the
 //! secret, without sending it; both preambles are its prologue, so they cannot be altered either.
 
-use std::{io, net::SocketAddr, ops::RangeInclusive};
+use std::{io, net::SocketAddr};
 
 use bytes::{Buf, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,8 @@ use super::{Counterpart, Secret, Token};
 use crate::{Code, Error, Result, value::codec};
 
 const MAGIC: &[u8; 10] = b"tensorlane";
-const VERSIONS: RangeInclusive<u16> = 2..=2;
+/// The one version of the wire protocol that this release speaks. Raise it with any change.
+const VERSION: u16 = 3;
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const MAX_MESSAGE: usize = u16::MAX as usize;
 const TAG: usize = 16;
@@ -58,15 +59,15 @@ const NO_SECRET: u8 = 0;
 const HAS_SECRET: u8 = 1;
 const OTHER_USER: u8 = 2;
 
-/// The magic, the lowest and highest version as little-endian `u16`s, and two more bytes.
+/// The magic, the version twice as a little-endian `u16`, and two more bytes. Its layout is the same
+/// in every version, so that any two releases can name each other's.
 pub(super) struct Preamble([u8; 16]);
 
 impl Preamble {
     pub(super) fn new(joins: bool, has_secret: bool) -> Self {
         let mut bytes = [0; 16];
         bytes[..10].copy_from_slice(MAGIC);
-        bytes[10..12].copy_from_slice(&VERSIONS.start().to_le_bytes());
-        bytes[12..14].copy_from_slice(&VERSIONS.end().to_le_bytes());
+        bytes[10..14].copy_from_slice([VERSION.to_le_bytes(); 2].as_flattened());
         (bytes[14], bytes[15]) = (joins.into(), has_secret.into());
         Self(bytes)
     }
@@ -88,15 +89,13 @@ impl Preamble {
     }
 
     fn check(&self, has_secret: bool) -> Result<()> {
-        let [low, high] = [10, 12].map(|at| u16::from_le_bytes([self.0[at], self.0[at + 1]]));
-        if low > *VERSIONS.end() || high < *VERSIONS.start() {
-            let (our_low, our_high) = (VERSIONS.start(), VERSIONS.end());
+        let theirs = u16::from_le_bytes([self.0[10], self.0[11]]);
+        if theirs != VERSION {
             let message = format!(
-                "the peer speaks protocol versions {low} to {high}, and this worker {our_low} to {our_high}"
+                "the peer speaks wire protocol {theirs}, and this worker speaks wire protocol {VERSION}"
             );
-            return Err(
-                Error::new(Code::FailedPrecondition, message).with_remedy("upgrade the older one")
-            );
+            let remedy = "run the same release of tensorlane on both";
+            return Err(Error::new(Code::FailedPrecondition, message).with_remedy(remedy));
         }
         match (has_secret, self.0[15]) {
             (true, NO_SECRET | OTHER_USER) => {

@@ -2,9 +2,9 @@
 //! with a `sync` module of its own, so they take each primitive from there.
 
 mod block;
-mod duty;
+mod poll_mode;
 mod slot;
 mod sync;
 
 pub use self::block::block_on;
-pub(crate) use self::{block::block_until, duty::Duty, slot::Slot};
+pub(crate) use self::{block::block_until, poll_mode::PollMode, slot::Slot};

@@ -85,6 +85,11 @@ impl<T> Slot<T> {
         Poll::Pending
     }
 
+    /// Ends once it is done.
+    pub(crate) async fn done(&self) {
+        poll_fn(|cx| self.poll_done(cx)).await
+    }
+
     pub(crate) fn forget(&self, waker: &Waker) {
         self.inner.lock().1.retain(|known| !known.will_wake(waker));
     }
@@ -95,7 +100,7 @@ impl<T> Slot<T> {
 
     /// Takes the result, and blocks for it until `deadline`.
     pub(crate) fn take_by(&self, deadline: Instant) -> Option<T> {
-        block_until(poll_fn(|cx| self.poll_done(cx)), Some(deadline));
+        block_until(self.done(), Some(deadline));
         self.take()
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Id, PeerId};
+use super::ids::{ArrivalId, PeerId};
 use crate::{Error, Key, Result, Spec, Value, WorkerName, value::Landing};
 
 /// What an operation yields, unless it fails with nothing consumed.
-pub(crate) enum Outcome {
+pub enum Outcome {
     Done,
     Received(Received),
     Described(Box<(u64, Spec)>),
@@ -14,35 +14,40 @@ pub(crate) enum Outcome {
     Lost(Box<(Error, Origin)>),
 }
 
-pub(crate) struct Received {
-    pub(crate) value: Value,
-    /// The step, which for a fetch of the latest is news.
-    pub(crate) step: u64,
+pub struct Received {
+    pub value: Value,
+    /// The step, which a fetch of the latest version did not know.
+    pub step: u64,
     /// The sender, for a receive from any peer.
-    pub(crate) sender: Option<WorkerName>,
+    pub sender: Option<WorkerName>,
     /// How to return the value to its key, unless it was fetched.
-    pub(crate) origin: Option<Origin>,
+    pub origin: Option<Origin>,
     /// Where to get it from then, if `value` is memory that the caller may have changed.
-    pub(crate) backup: Option<Box<Backup>>,
+    pub backup: Option<Box<Backup>>,
 }
 
-pub(crate) enum Backup {
-    /// Those of a value that is tied as `out` is.
+pub enum Backup {
+    /// The bytes of a value that is tied as `out` is.
     Bytes(Vec<u8>),
     Copy(Value),
     Landing(Arc<Landing>),
 }
 
-pub(crate) struct Origin {
-    pub(super) key: Key,
-    pub(super) step: u64,
-    pub(super) peer: PeerId,
-    pub(super) incarnation: u64,
-    /// The value's place in the order of arrival.
-    pub(super) place: Id,
+/// The key that a received value came from, and its place there.
+pub struct Origin {
+    pub key: Key,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub step: u64,
+    pub peer: PeerId,
+    pub incarnation: u64,
+    pub arrival: ArrivalId,
 }
 
 // Every message moves an outcome several times, and past this size each move is a call of `memcpy`.
-const _: () = assert!(size_of::<super::Effect<Arc<()>>>() <= 128);
+const _: () = assert!(size_of::<super::Effect>() <= 128);
 
-pub(crate) type Slot = crate::park::Slot<Result<Outcome>>;
+pub type Slot = crate::park::Slot<Result<Outcome>>;

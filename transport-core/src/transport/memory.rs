@@ -30,6 +30,10 @@ pub enum Pushed {
 /// Methods run on the worker's bulk runtime, where `tokio::spawn` reaches more cores and a task may
 /// work for about a millisecond between yields. A descriptor comes from the peer, so check it.
 ///
+/// The handshake compares [`direction`](Self::direction), [`exposes_ahead`](Self::exposes_ahead) and
+/// [`mixes_types`](Self::mixes_types) between the two ends, so they must not change while the link
+/// lives. If one differs, the transport loses the route, which says why.
+///
 /// # Errors
 /// `Unavailable` means that the link is broken: the engine connects again and repeats the
 /// transfer. Any other code fails just the one operation.

@@ -17,7 +17,7 @@ use hashbrown::{HashMap, HashSet};
 use super::{
     Landing,
     address_index::{AddressIndex, Intervals},
-    source::Stake,
+    source::SourceState,
 };
 use crate::{Buffer, Code, Error, Result, Tensor, Value};
 
@@ -108,7 +108,7 @@ impl Counts {
 #[derive(Clone)]
 pub(crate) enum Holder {
     Caller,
-    Source(Arc<Stake>),
+    Source(Arc<SourceState>),
     Landing(Weak<Landing>),
 }
 
@@ -308,11 +308,11 @@ impl Locked {
     pub(super) fn overwrite_sources(&mut self, memory: &Value) -> bool {
         let mut stakes = Vec::new();
         let any_unread = self.any(Purpose::Source, memory, |_, holder| {
-            let Holder::Source(stake) = holder else { return true };
-            stakes.push(stake.clone());
-            stake.is_unread()
+            let Holder::Source(source_state) = holder else { return true };
+            stakes.push(source_state.clone());
+            source_state.is_unread()
         });
-        !any_unread && stakes.iter().all(|stake| stake.overwrite())
+        !any_unread && stakes.iter().all(|source_state| source_state.overwrite())
     }
 
     /// Shows `found` each entry that has a byte in common with `value`, until it returns true.
@@ -383,14 +383,14 @@ mod tests {
                 let bytes: HashSet<_> = value.tensors().flat_map(Tensor::spans).flatten().collect();
                 let mut found = HashSet::new();
                 Table::lock().any(Purpose::Source, &value, |_, holder| {
-                    matches!(holder, Holder::Source(stake) if !found.insert(stake.id().incarnation))
+                    matches!(holder, Holder::Source(source_state) if !found.insert(source_state.id().incarnation))
                 });
                 let shared = held.iter().filter(|it| !it.0.is_disjoint(&bytes));
                 assert_eq!(found, shared.map(|it| it.1).collect());
                 if action == 0 && !held.is_empty() {
                     held.swap_remove(0);
                 } else {
-                    let holder = Holder::Source(Arc::new(Stake::new(number)));
+                    let holder = Holder::Source(Arc::new(SourceState::new(number)));
                     let reserved = Reservation::by_address(&value, Purpose::Source, holder);
                     held.push((bytes, number, reserved.unwrap()));
                 }

@@ -9,13 +9,12 @@ use std::sync::{
 };
 
 use parking_lot::{Mutex, MutexGuard};
-use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     Form, SourceId,
     in_use::{Holder, Locked, Purpose, Reservation, Table},
 };
-use crate::{Code, Error, Result, Tensor, Value};
+use crate::{Code, Error, Result, Tensor, Value, park::Slot};
 
 /// Saved values take no more memory than this together, unless there is only one.
 const MAX_SAVED: usize = 1 << 30;
@@ -35,15 +34,26 @@ pub(crate) struct Landing {
     reservation: Mutex<Option<Reservation>>,
     /// Whether `out` is the very source of the value, which was sent within this process.
     is_source: AtomicBool,
-    /// Cancelled once nothing more is written.
-    written: CancellationToken,
-    _on_drop: DropGuard,
+    /// Done once another receive wants the memory of a prefetch.
+    preempted: Slot<()>,
+    // Declared last, so that the reservation has ended before anybody is woken.
+    written: Written,
+}
+
+/// Done once nothing more is written, which is at the latest when this is dropped.
+#[derive(Default)]
+struct Written(Arc<Slot<()>>);
+
+impl Drop for Written {
+    fn drop(&mut self) {
+        self.0.complete(());
+    }
 }
 
 enum State {
-    /// Its transfer is ahead of its value, which may never come. Another receive does not wait for that,
-    /// but stops the transfer with this.
-    Ahead(CancellationToken),
+    /// Its transfer is a prefetch, whose value may never come. Another receive does not wait for
+    /// that, but preempts it.
+    Prefetching,
     Writing,
     /// With what shows a change to the bytes, unless the caller is only waiting for them.
     Whole(Option<Digest>),
@@ -67,51 +77,62 @@ impl Drop for Saved {
 }
 
 /// What stands between a receive and its `out`.
-pub(crate) enum Obstacle {
-    /// Another receive is writing there, until this is cancelled.
-    Writer(CancellationToken),
+pub(crate) enum Conflict {
+    /// Another receive is writing there, until this is done.
+    Writer(Arc<Slot<()>>),
     /// Another receive's value lies there, and is to be [saved](Landing::save).
     Unseen(Arc<Landing>),
 }
 
 impl Landing {
-    /// `ahead` stops the transfer, if that is ahead of its value.
-    pub(crate) fn new(out: Value, form: Arc<Form>, ahead: Option<CancellationToken>) -> Arc<Self> {
-        let written = CancellationToken::new();
+    pub(crate) fn new(out: Value, form: Arc<Form>) -> Arc<Self> {
+        Self::in_state(out, form, State::Writing)
+    }
+
+    pub(crate) fn for_prefetch(out: Value, form: Arc<Form>) -> Arc<Self> {
+        Self::in_state(out, form, State::Prefetching)
+    }
+
+    /// Ends if this is a prefetch that has to stop, since something else needs its memory.
+    pub(crate) async fn preempted(&self) {
+        self.preempted.done().await
+    }
+
+    fn in_state(out: Value, form: Arc<Form>, state: State) -> Arc<Self> {
         Arc::new(Self {
             out,
             form,
             on_host: OnceLock::new(),
-            state: Mutex::new(ahead.map_or(State::Writing, State::Ahead)),
+            state: Mutex::new(state),
             reading: Mutex::new(()),
             reservation: Mutex::new(None),
             is_source: AtomicBool::new(false),
-            _on_drop: written.clone().drop_guard(),
-            written,
+            preempted: Slot::default(),
+            written: Written::default(),
         })
     }
 
-    /// The value that its transfer was ahead of has come. Says whether that can go on: it is still
-    /// running, and has not taken the value's own source for other memory.
+    /// The value of a prefetch has come. Says whether the transfer can go on: it has not been
+    /// preempted, and has not taken the value's own source for other memory.
     pub(crate) fn catch_up(&self, origin: Option<SourceId>) -> bool {
         if Table::may_have(&[Purpose::Source]) && self.is_source_of(origin, &mut Table::lock()) {
             return false;
         }
         let mut state = self.state.lock();
-        let is_running = matches!(&*state, State::Ahead(stop) if !stop.is_cancelled());
+        let is_running = matches!(*state, State::Prefetching) && !self.preempted.is_done();
         if is_running {
             *state = State::Writing;
         }
         is_running
     }
 
-    /// Whether it is plain that nothing else has a stake in `out`, so that it can be written at once.
+    /// Whether it is plain that nothing else is using `out`, so that it can be written at once.
     #[inline]
     pub(crate) fn is_clear(out: &Value) -> bool {
-        const STAKES: [Purpose; 2] = [Purpose::Source, Purpose::Landing];
-        !Table::may_have(&STAKES) || {
+        const USES: [Purpose; 2] = [Purpose::Source, Purpose::Landing];
+        !Table::may_have(&USES) || {
             let mut table = Table::lock();
-            !STAKES
+            !USES
                 .into_iter()
                 .any(|purpose| table.any_near(purpose, out, |it, _| it.may_overlap(out)))
         }
@@ -121,7 +142,7 @@ impl Landing {
     ///
     /// # Errors
     /// `InvalidArgument` if a send or a publication has yet to read that memory.
-    pub(crate) fn begin(self: &Arc<Self>, origin: Option<SourceId>) -> Result<Option<Obstacle>> {
+    pub(crate) fn begin(self: &Arc<Self>, origin: Option<SourceId>) -> Result<Option<Conflict>> {
         // Declared first, so that none is dropped under the table's lock.
         let mut others = Vec::new();
         let mut table = Table::lock();
@@ -131,20 +152,20 @@ impl Landing {
         });
         for other in &others {
             match &*other.state.lock() {
-                State::Ahead(stop) => stop.cancel(),
+                State::Prefetching => other.preempted.complete(()),
                 State::Writing => {}
-                State::Whole(_) => return Ok(Some(Obstacle::Unseen(other.clone()))),
+                State::Whole(_) => return Ok(Some(Conflict::Unseen(other.clone()))),
                 State::Saved(_) | State::Lost => continue,
             }
-            return Ok(Some(Obstacle::Writer(other.written.clone())));
+            return Ok(Some(Conflict::Writer(other.written.0.clone())));
         }
-        // Held, so that a transfer does not catch up with a refusal that it met while it was ahead.
+        // Held, so that a transfer does not catch up with a refusal that it met as a prefetch.
         let state = self.state.lock();
         let is_source = self.is_source_of(origin, &mut table);
         self.is_source.store(is_source, Relaxed);
         if !is_source && !table.overwrite_sources(&self.out) {
-            if let State::Ahead(stop) = &*state {
-                stop.cancel();
+            if let State::Prefetching = *state {
+                self.preempted.complete(());
             }
             let message =
                 "`out` overlaps the source of a send or a publication that is still pending";
@@ -160,7 +181,7 @@ impl Landing {
     fn is_source_of(&self, origin: Option<SourceId>, table: &mut Locked) -> bool {
         origin.is_some()
             && table.any_near(Purpose::Source, &self.out, |source, holder| {
-                matches!(holder, Holder::Source(stake) if Some(stake.id()) == origin)
+                matches!(holder, Holder::Source(source_state) if Some(source_state.id()) == origin)
                     && source.is_same_view(&self.out)
             })
     }
@@ -172,7 +193,7 @@ impl Landing {
     /// The value is whole, and has this sample.
     pub(crate) fn end(&self, sample: Option<u32>) {
         *self.state.lock() = State::Whole(sample.map(Digest::Sample));
-        self.written.cancel();
+        self.written.0.complete(());
     }
 
     /// The caller has taken the result, and with it `out`.
@@ -191,12 +212,13 @@ impl Landing {
         drop(reservation);
     }
 
-    /// Sums all of a value that stays unseen, so that any later change to it shows.
-    pub(crate) async fn watch(landing: Weak<Self>) -> Option<()> {
+    /// Sums all of a value that stays unseen, so that any later change to it shows. It awaits `pause`
+    /// between steps.
+    pub(crate) async fn watch<F: Future>(landing: Weak<Self>, pause: impl Fn() -> F) -> Option<()> {
         let (mut sum, mut bytes) = (crc32fast::Hasher::new(), vec![0; STEP]);
         let (mut number, mut offset) = (0, 0);
         loop {
-            tokio::task::yield_now().await;
+            pause().await;
             // Nothing is held in between, so that the memory goes when its caller lets go.
             let landing = landing.upgrade()?;
             let _reading = landing.reading.lock();

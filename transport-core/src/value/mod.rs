@@ -23,7 +23,7 @@ pub(crate) use self::{
     claim::{Claimed, Out},
     footprint::{DESCRIBED, HELD},
     in_use::{Counts, Holder, Purpose, Reservation},
-    landing::{Landing, Obstacle},
+    landing::{Conflict, Landing},
     outgoing::Outgoing,
     source::SourceId,
     ties::{Form, Ties},

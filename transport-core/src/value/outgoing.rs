@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Claimed, Holder, Purpose, Reservation, SourceId, Ties, codec, source::Stake};
+use super::{Claimed, Holder, Purpose, Reservation, SourceId, Ties, codec, source::SourceState};
 use crate::{Code, Error, Result, Value};
 
 pub(crate) struct Outgoing {
@@ -11,7 +11,7 @@ pub(crate) struct Outgoing {
     /// The value as it was given, if that is another.
     tied: Option<Box<(Value, Ties)>>,
     /// `None` unless it is reserved by address.
-    filed: Option<Box<(Reservation, Arc<Stake>)>>,
+    filed: Option<Box<(Reservation, Arc<SourceState>)>>,
 }
 
 impl Outgoing {
@@ -55,21 +55,21 @@ impl Outgoing {
         if self.distinct.count(Purpose::Source)? {
             Ok(())
         } else {
-            self.file(Stake::new(incarnation))
+            self.file(SourceState::new(incarnation))
         }
     }
 
-    fn file(&mut self, stake: Stake) -> Result<()> {
-        let stake = Arc::new(stake);
-        let holder = Holder::Source(stake.clone());
+    fn file(&mut self, source_state: SourceState) -> Result<()> {
+        let source_state = Arc::new(source_state);
+        let holder = Holder::Source(source_state.clone());
         let reservation = Reservation::by_address(self.whole(), Purpose::Source, holder)?;
-        self.filed = Some(Box::new((reservation, stake)));
+        self.filed = Some(Box::new((reservation, source_state)));
         self.distinct.uncount();
         Ok(())
     }
 
     #[inline]
-    fn stake(&self) -> Option<&Stake> {
+    fn source_state(&self) -> Option<&SourceState> {
         self.filed.as_ref().map(|filed| &*filed.1)
     }
 
@@ -78,16 +78,16 @@ impl Outgoing {
         if self.filed.is_some() {
             return self.name(id);
         }
-        let stake = Stake::new(id.incarnation);
-        stake.name(id);
+        let source_state = SourceState::new(id.incarnation);
+        source_state.name(id);
         // That fails only if foreign memory is being copied to through another buffer.
-        let _ = self.file(stake);
+        let _ = self.file(source_state);
     }
 
     /// Lets a receive in this process tell that its `out` is the source of its own value.
     #[inline]
     pub(crate) fn name(&self, id: SourceId) {
-        self.stake().iter().for_each(|stake| stake.name(id));
+        self.source_state().iter().for_each(|source_state| source_state.name(id));
     }
 
     /// It has been copied, and will not be read again.
@@ -98,8 +98,8 @@ impl Outgoing {
     }
 
     /// A transfer has read it. A reply that comes because of that may go where it is.
-    pub(crate) fn note_read(&self) {
-        self.stake().iter().for_each(|stake| stake.note_read());
+    pub(crate) fn record_read(&self) {
+        self.source_state().iter().for_each(|source_state| source_state.record_read());
     }
 
     /// A transfer is about to read it.
@@ -107,7 +107,7 @@ impl Outgoing {
     /// # Errors
     /// `DataLoss` if one has before, and it has been overwritten since.
     pub(crate) fn check_intact(&self) -> Result<()> {
-        if self.stake().is_none_or(|stake| stake.read_again()) {
+        if self.source_state().is_none_or(|source_state| source_state.read_again()) {
             return Ok(());
         }
         let error =

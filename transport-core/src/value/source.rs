@@ -1,4 +1,4 @@
-//! The stake that a send or a publication has in its memory.
+//! The memory of a send or a publication: whose it is, and whether it has been read or overwritten.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -31,13 +31,13 @@ const READ: u8 = 1;
 /// It has been written since, and cannot be read again.
 const OVERWRITTEN: u8 = 2;
 
-pub(crate) struct Stake {
+pub(crate) struct SourceState {
     incarnation: u64,
     operation: AtomicU64,
     stage: AtomicU8,
 }
 
-impl Stake {
+impl SourceState {
     pub(super) fn new(incarnation: u64) -> Self {
         Self { incarnation, operation: AtomicU64::new(0), stage: AtomicU8::new(UNREAD) }
     }
@@ -54,7 +54,7 @@ impl Stake {
         self.stage.load(SeqCst) == UNREAD
     }
 
-    pub(super) fn note_read(&self) {
+    pub(super) fn record_read(&self) {
         let _ = self.stage.compare_exchange(UNREAD, READ, SeqCst, SeqCst);
     }
 

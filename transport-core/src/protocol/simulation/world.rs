@@ -1,159 +1,185 @@
 //! Machines joined by links and tasks that move only when a seeded generator says so.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
-
+use super::{
+    fabric::Fabric,
+    random::Random,
+    task::{Coverage, Surroundings, Task},
+};
 use crate::{
-    Code, Error, Result, Settings, Value, WorkerName,
+    Error, Result, Settings, Value, WorkerName,
     protocol::{
-        Choice, Destination, DialFailure, Effect, Greeting, Machine, Outcome, PeerId, Slot, Source,
-        Task, Work, Written,
+        Action, Attachment, BulkPath, Capabilities, Choice, Destination, DialFailure, Effect,
+        Epoch, Greeting, Job, Machine, Outcome, PeerId, Slot, Source, TransferId, ids::Id,
     },
-    value::Claimed,
 };
 
-pub(super) const WORKERS: usize = 3;
+pub const WORKERS: usize = 3;
 
-/// A link's number, which is also its epoch.
-type LinkId = u64;
-
+/// Its number is also its epoch.
 struct Link {
-    /// For each end: its worker, its id for the other, the bytes on their way to it, and whether it
-    /// still has the link.
-    ends: [(usize, PeerId, Vec<u8>, bool); 2],
-    /// Whether receivers speak first, and ask ahead.
-    pushes: bool,
+    ends: [End; 2],
+    paths: usize,
 }
 
-enum Job {
-    /// `awaits_word` and `owes_word` are about the receiver's first note, on a link that pushes.
-    Serve {
-        value: Value,
-        said: bool,
-        awaits_word: bool,
-    },
-    Receive {
-        local: Option<Value>,
-        destination: Destination,
-        owes_word: bool,
-    },
-    Erase(Vec<Written>),
+#[derive(Clone)]
+struct End {
+    worker: usize,
+    /// That worker's id for the other one.
+    peer: PeerId,
+    /// The bytes on their way to it.
+    incoming: Vec<u8>,
+    is_open: bool,
 }
 
-pub(super) struct World {
-    state: u64,
+pub struct World {
+    pub random: Random,
     /// Whether sessions have checksums.
-    pub(super) checked: bool,
-    now: Arc<Mutex<Instant>>,
-    pub(super) machines: Vec<Machine<LinkId>>,
-    links: Vec<Link>,
-    tasks: Vec<(usize, Task, Job)>,
+    pub checked: bool,
+    /// Whether most links push, and so prefetch.
+    pub mostly_pushes: bool,
+    pub machines: Vec<Machine>,
     /// What has completed, in order.
-    pub(super) completions: Vec<(Arc<Slot>, Result<Outcome>)>,
+    pub completions: Vec<(Arc<Slot>, Result<Outcome>)>,
+    pub coverage: Coverage,
+    now: Instant,
+    links: Vec<Link>,
+    /// The ends that are open, as a link and a side.
+    open_ends: Vec<(usize, usize)>,
+    tasks: Vec<(usize, Task)>,
+    fabric: Fabric,
+    /// Those of mapped receives, by where their callers wait.
+    leases: Vec<(Arc<Slot>, PeerId, TransferId)>,
 }
 
-pub(super) fn name(worker: usize) -> WorkerName {
-    WorkerName::new("w", 0, worker as u32).unwrap()
+pub fn name(worker: usize) -> WorkerName {
+    static NAMES: LazyLock<[WorkerName; WORKERS]> =
+        LazyLock::new(|| std::array::from_fn(|at| WorkerName::new("w", 0, at as u32).unwrap()));
+    NAMES[worker].clone()
+}
+
+pub fn incarnation(machine: &Machine) -> u64 {
+    machine.view().owners().0.env.incarnation()
 }
 
 impl World {
-    pub(super) fn new(seed: u64) -> Self {
-        let now = Arc::new(Mutex::new(Instant::now()));
-        let (machines, links, tasks, completions) = Default::default();
-        let mut world =
-            Self { state: seed, checked: seed % 4 == 3, now, machines, links, tasks, completions };
-        world.machines = (0..WORKERS).map(|worker| world.new_machine(worker)).collect();
+    pub fn new(seed: u64) -> Self {
+        let (machines, completions, coverage, links, open_ends, tasks, fabric, leases) =
+            Default::default();
+        let (random, checked, now) = (Random::new(seed), seed % 4 == 3, Instant::now());
+        let mut world = Self {
+            random,
+            checked,
+            mostly_pushes: false,
+            machines,
+            completions,
+            coverage,
+            now,
+            links,
+            open_ends,
+            tasks,
+            fabric,
+            leases,
+        };
+        world.machines = (0..WORKERS).map(|worker| world.new_machine(worker, |_| {})).collect();
         world
     }
 
-    /// A number below `bound`, from SplitMix64.
-    pub(super) fn pick(&mut self, bound: usize) -> usize {
-        self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.state ^ self.state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        ((mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb) >> 16) as usize % bound
+    pub fn pick(&mut self, bound: usize) -> usize {
+        self.random.pick(bound)
     }
 
-    fn new_machine(&mut self, worker: usize) -> Machine<LinkId> {
-        static SETTINGS: std::sync::LazyLock<Settings> =
-            std::sync::LazyLock::new(Settings::default);
-        let (settings, now) = (Settings { eager_bytes: 16, ..SETTINGS.clone() }, self.now.clone());
-        Machine::new(
-            name(worker),
-            1 + self.pick(1 << 40) as u64,
-            settings.into(),
-            Box::new(move || *now.lock()),
-        )
+    pub fn new_machine(&mut self, worker: usize, tune: fn(&mut Settings)) -> Machine {
+        static SETTINGS: LazyLock<Settings> = LazyLock::new(Settings::default);
+        let mut settings = Settings { eager_bytes: 16, ..SETTINGS.clone() };
+        tune(&mut settings);
+        Machine::new(name(worker), 1 + self.pick(1 << 40) as u64, settings.into(), self.now)
     }
 
-    pub(super) fn with<R>(
-        &mut self,
+    /// The link that `worker` has to `peer`, and its side of that.
+    fn link_to(
+        links: &[Link],
+        open: &[(usize, usize)],
         worker: usize,
-        input: impl FnOnce(&mut Machine<LinkId>) -> R,
-    ) -> R {
-        let (result, links) = (input(&mut self.machines[worker]), &mut self.links);
-        let mut effects = Vec::new();
-        self.machines[worker].drain(&mut effects, |&link, journal, _| {
-            links[link as usize]
-                .ends
-                .iter_mut()
-                .find(|end| end.0 != worker)
-                .unwrap()
-                .2
-                .extend(journal.unsent());
+        peer: PeerId,
+    ) -> (usize, usize) {
+        let is_it = |&(link, side): &(usize, usize)| {
+            (links[link].ends[side].worker, links[link].ends[side].peer) == (worker, peer)
+        };
+        open.iter().copied().find(is_it).expect("the machine uses a link that it does not have")
+    }
+
+    /// Gives a machine an input, and carries out what follows.
+    pub fn with<R>(&mut self, worker: usize, input: impl FnOnce(&mut Machine) -> R) -> R {
+        let Self { machines, links, open_ends, tasks, .. } = self;
+        let (machine, mut effects) = (&mut machines[worker], Vec::new());
+        machine.set_time(self.now);
+        let result = input(machine);
+        machine.flush(|peer, journal, _| {
+            let (link, side) = Self::link_to(links, open_ends, worker, peer);
+            links[link].ends[1 - side].incoming.extend(journal.unsent());
             journal.mark_sent(usize::MAX);
         });
-        for effect in effects {
-            match effect {
-                Effect::Complete(slot, result) => self.completions.push((slot, result)),
-                Effect::Serve(job) => {
-                    let (value, awaits_word) = (job.2, self.links[job.1 as usize].pushes);
-                    self.tasks.push((worker, job.0, Job::Serve { value, said: false, awaits_word }))
-                }
-                Effect::Receive(job) => {
-                    let (local, owes_word) = match job.1 {
-                        Source::Local(value) => (Some(value), false),
-                        Source::Link(link) => (None, self.links[link as usize].pushes),
-                    };
-                    self.tasks.push((
-                        worker,
-                        job.0,
-                        Job::Receive { local, destination: job.2, owes_word },
-                    ));
-                }
-                Effect::Erase(id, written) => {
-                    let (task, _) = Task::new(id, false, &tracing::Span::none());
-                    self.tasks.push((worker, task, Job::Erase(written)));
-                }
-                Effect::Unlink(link, last_words) => {
-                    for end in &mut self.links[link as usize].ends {
-                        if end.0 == worker { end.3 = false } else { end.2.extend(&last_words) }
+        for action in machine.take_actions() {
+            let find = |id| tasks.iter().position(|it| (it.0, it.1.id()) == (worker, id));
+            match action {
+                Action::Start(job) => {
+                    let link =
+                        job.peer().map(|peer| Self::link_to(links, open_ends, worker, peer).0);
+                    if let Job::Receive(job) = &*job
+                        && matches!(&job.destination, Destination::New(_, it) if it.mapped)
+                    {
+                        let peer =
+                            if let Source::Link(peer) = job.source { peer } else { PeerId::LOCAL };
+                        self.leases.push((job.slot.clone().unwrap(), peer, job.id));
                     }
+                    tasks.push((worker, Task::new(*job, link.map_or(0, |link| links[link].paths))));
                 }
-                _ => {}
+                Action::Command(id, command) => _ = find(id).map(|at| tasks[at].1.command(command)),
+                Action::Stop(id) => _ = find(id).map(|at| tasks[at].1.stop()),
+                Action::CloseLink(peer, last_bytes) => {
+                    let end @ (link, side) = Self::link_to(links, open_ends, worker, peer);
+                    open_ends.retain(|open| *open != end);
+                    links[link].ends[side].is_open = false;
+                    links[link].ends[1 - side].incoming.extend(last_bytes);
+                }
+                Action::Admission { .. } => {}
+            }
+        }
+        machine.take_effects(&mut effects);
+        for effect in effects {
+            if let Effect::Complete(slot, result) = effect {
+                self.completions.push((slot, result));
             }
         }
         result
     }
 
-    /// Whether a task could still write to `out`.
-    pub(super) fn is_being_written(&self, out: &crate::Tensor) -> bool {
-        self.tasks.iter().any(|(.., job)| match job {
-            Job::Receive { destination: Destination::Given(landing), .. } => {
-                landing.out.overlaps(&out.into())
-            }
-            Job::Erase(written) => written.iter().any(|(value, _)| value.overlaps(&out.into())),
-            _ => false,
-        })
+    /// The caller of a receive drops its views, if it has any.
+    pub fn end_leases(&mut self, worker: usize, slot: &Arc<Slot>) {
+        let leases = Vec::from_iter(self.leases.extract_if(.., |it| Arc::ptr_eq(&it.0, slot)));
+        for (_, peer, lease) in leases {
+            self.with(worker, |machine| machine.end_lease(peer, lease));
+        }
     }
 
-    pub(super) fn greeting(&self, of: usize) -> Greeting {
+    /// Whether a task of `worker` could still read or write `memory`.
+    pub fn is_in_use(&self, worker: usize, memory: &Value) -> bool {
+        self.tasks.iter().any(|(owner, task)| *owner == worker && task.touches(memory))
+    }
+
+    pub fn holds_a_staging_slot(&self) -> bool {
+        self.tasks.iter().any(|(_, task)| task.holds_a_slot())
+    }
+
+    pub fn greeting(&self, of: usize) -> Greeting {
         Greeting {
             name: name(of),
-            incarnation: self.machines[of].incarnation,
+            incarnation: incarnation(&self.machines[of]),
             silence_limit: Duration::from_secs(10),
             // Room for two eager values.
             eager_window: 1400,
@@ -163,10 +189,17 @@ impl World {
         }
     }
 
-    pub(super) fn shake_hands(&mut self, a: usize, b: usize) {
+    fn new_path(&mut self) -> Capabilities {
+        use BulkPath::{None, Pull, Push};
+        let is_any = !self.mostly_pushes || self.random.one_in(8);
+        let bulk_path = if is_any { [Push, Push, Pull, Pull, None][self.pick(5)] } else { Push };
+        Capabilities { bulk_path, exposes_ahead: bulk_path == Push, mixes_types: true }
+    }
+
+    pub fn handshake(&mut self, a: usize, b: usize) {
         let sides = [(a, self.greeting(b)), (b, self.greeting(a))];
         let [Ok((ours, _)), Ok((theirs, _))] =
-            sides.each_ref().map(|(at, peer)| self.machines[*at].standing(peer))
+            sides.each_ref().map(|(at, peer)| self.with(*at, |machine| machine.standing(peer)))
         else {
             return;
         };
@@ -174,189 +207,135 @@ impl World {
             return;
         }
         let (link, resumed) =
-            (self.links.len() as u64, ours.session.filter(|_| ours.session == theirs.session));
-        let (session, pushes) = (resumed.unwrap_or(link), self.pick(4) > 0);
-        let prepared = sides
-            .each_ref()
-            .map(|(at, peer)| self.with(*at, |machine| machine.prepare(peer, session)));
-        self.links.push(Link {
-            ends: [(a, prepared[0].0, Vec::new(), true), (b, prepared[1].0, Vec::new(), true)],
-            pushes,
+            (self.links.len(), ours.session.filter(|_| ours.session == theirs.session));
+        let epoch = Epoch::new(link as u64);
+        let (session, resumed) = (resumed.unwrap_or(epoch.first_of_session()), resumed.is_some());
+        let handled =
+            sides.each_ref().map(|(at, peer)| self.with(*at, |it| it.prepare(peer, session)));
+        let ends = sides.each_ref().map(|&(worker, ref peer)| {
+            let peer = self.machines[worker].peer_id(&peer.name);
+            End { worker, peer, incoming: Vec::new(), is_open: true }
         });
-        for ((at, peer), (_, offset)) in sides.iter().zip(prepared.into_iter().rev()) {
-            self.with(*at, |it| {
-                it.attach(
-                    peer,
-                    (session, resumed.is_some()),
-                    (
-                        link,
-                        link,
-                        Choice { connected: vec!["sim".into()], missed: Vec::new() },
-                        pushes,
-                    ),
-                    offset,
-                )
-            })
-            .unwrap();
+        let paths: Arc<[_]> = (0..[1, 1, 2][self.pick(3)]).map(|_| self.new_path()).collect();
+        self.links.push(Link { ends, paths: paths.len() });
+        self.open_ends.extend([(link, 0), (link, 1)]);
+        for ((at, peer), offset) in sides.iter().zip(handled.into_iter().rev()) {
+            let choice = Choice { connected: vec!["sim".into()], missed: Vec::new() };
+            let link = Attachment { session, resumed, epoch, offset, choice, paths: paths.clone() };
+            self.with(*at, |machine| machine.attach(peer, link)).unwrap();
         }
     }
 
     /// Hands one end of a link some of its bytes, or the news that the other end has gone.
-    fn deliver(&mut self, link: usize, end: usize, all: bool) -> bool {
-        let ((worker, peer, ref bytes, open), other_open) =
-            (self.links[link].ends[end].clone(), self.links[link].ends[1 - end].3);
-        let len = if all { bytes.len() } else { self.pick(bytes.len() + 1) };
-        if !open || bytes.is_empty() && other_open {
+    fn deliver(&mut self, (link, side): (usize, usize), all: bool) -> bool {
+        let ends = &self.links[link].ends;
+        if !ends[side].is_open || ends[side].incoming.is_empty() && ends[1 - side].is_open {
             return false;
         }
-        let handled =
-            self.with(worker, |machine| machine.ingest(peer, link as u64, &bytes[..len], !all));
-        self.links[link].ends[end].2.drain(..handled);
-        if bytes.is_empty() {
-            self.with(worker, |machine| {
-                machine.link_lost(peer, link as u64, Error::unavailable("closed"))
-            });
+        let (End { worker, peer, incoming, .. }, epoch) =
+            (ends[side].clone(), Epoch::new(link as u64));
+        let len = if all { incoming.len() } else { self.pick(incoming.len() + 1) };
+        let handled = self.with(worker, |it| it.ingest(peer, epoch, &incoming[..len], !all));
+        self.links[link].ends[side].incoming.drain(..handled);
+        if incoming.is_empty() {
+            self.with(worker, |it| it.link_lost(peer, epoch, Error::unavailable("closed")));
         }
         true
     }
 
-    fn open_ends(&self) -> Vec<(usize, usize)> {
-        let ends = (0..self.links.len()).flat_map(|link| [(link, 0), (link, 1)]);
-        ends.filter(|&(link, end)| self.links[link].ends[end].3).collect()
-    }
-
     /// Has one end find its link broken. What was on its way there is lost.
-    pub(super) fn break_a_link(&mut self) {
-        let ends = self.open_ends();
-        if let Some(&(link, end)) = ends.get(self.pick(ends.len().max(1))) {
-            let (worker, peer, ..) = self.links[link].ends[end];
-            self.with(worker, |machine| {
-                machine.link_lost(peer, link as u64, Error::unavailable("reset"))
-            });
+    pub fn break_a_link(&mut self) {
+        let at = self.pick(self.open_ends.len().max(1));
+        if let Some(&(link, side)) = self.open_ends.get(at) {
+            let (End { worker, peer, .. }, epoch) =
+                (&self.links[link].ends[side], Epoch::new(link as u64));
+            let (worker, peer) = (*worker, *peer);
+            self.with(worker, |it| it.link_lost(peer, epoch, Error::unavailable("reset")));
         }
     }
 
     /// Flips one bit of what is on its way to one end, where a checksum can find that.
-    pub(super) fn flip_a_bit(&mut self) {
-        let mut ends = self.open_ends();
-        ends.retain(|&(link, end)| self.checked && !self.links[link].ends[end].2.is_empty());
-        if let Some(&(link, end)) = ends.get(self.pick(ends.len().max(1))) {
-            let bit = self.pick(8 * self.links[link].ends[end].2.len());
-            self.links[link].ends[end].2[bit / 8] ^= 1 << (bit % 8);
+    pub fn flip_a_bit(&mut self) {
+        let mut ends = self.open_ends.clone();
+        ends.retain(|&(link, side)| {
+            self.checked && !self.links[link].ends[side].incoming.is_empty()
+        });
+        if let Some(&(link, side)) = ends.get(self.pick(ends.len().max(1))) {
+            let bytes = &mut self.links[link].ends[side].incoming;
+            let bit = self.random.pick(8 * bytes.len());
+            bytes[bit / 8] ^= 1 << (bit % 8);
         }
     }
 
-    pub(super) fn restart(&mut self, worker: usize) {
-        self.machines[worker] = self.new_machine(worker);
-        self.tasks.retain(|(owner, ..)| *owner != worker);
-        self.links
-            .iter_mut()
-            .flat_map(|link| &mut link.ends)
-            .for_each(|end| end.3 &= end.0 != worker);
+    pub fn restart(&mut self, worker: usize) {
+        self.machines[worker] = self.new_machine(worker, |_| {});
+        for (_, task) in self.tasks.extract_if(.., |(owner, _)| *owner == worker) {
+            task.close_exposures(&mut self.fabric);
+        }
+        for end in self.links.iter_mut().flat_map(|link| &mut link.ends) {
+            end.is_open &= end.worker != worker;
+        }
+        self.open_ends.retain(|&(link, side)| self.links[link].ends[side].is_open);
     }
 
-    pub(super) fn refuse_dial(&mut self, worker: usize, other: usize) {
-        let now = *self.now.lock();
+    pub fn refuse_dial(&mut self, worker: usize, other: usize) {
+        let now = self.now;
         self.with(worker, |machine| {
             let peer = machine.peer_id(&name(other));
             machine.dial_failed(peer, now, DialFailure::Refused, Error::unavailable("refused"));
         });
     }
 
-    pub(super) fn pass_time(&mut self, time: Duration) {
-        *self.now.lock() += time;
+    pub fn pass_time(&mut self, time: Duration) {
+        self.now += time;
         (0..WORKERS).for_each(|worker| _ = self.with(worker, Machine::tick));
     }
 
-    /// Lets a task take one step: the sender's says the bytes in a note, and ends on the answer.
-    fn work(&mut self, at: usize) -> bool {
-        let (worker, mut task, job) = self.tasks.remove(at);
-        let (id, note, stopped) =
-            (task.id, task.notes.try_recv().ok(), task.stopped.is_cancelled());
-        let error = || Error::new(Code::Cancelled, "stopped");
-        let bytes_of = |value: &Value| {
-            let mut bytes = Vec::new();
-            Claimed::source(value.clone()).unwrap().append_to(&mut bytes);
-            bytes
+    /// Lets a task take one step, if it can.
+    fn work(&mut self, at: usize, has_faults: bool) -> bool {
+        let Self { machines, tasks, fabric, random, coverage, .. } = self;
+        let Some((worker, task)) = tasks.get_mut(at).filter(|(_, task)| task.can_step(fabric))
+        else {
+            return false;
         };
-        match (job, note) {
-            (Job::Serve { value, said, awaits_word: true }, Some(_)) => {
-                self.tasks.push((worker, task, Job::Serve { value, said, awaits_word: false }))
-            }
-            (Job::Receive { local, destination, owes_word: true }, None) if !stopped => {
-                self.with(worker, |it| it.note_to_sender(id, |_| {})).unwrap();
-                self.tasks.push((
-                    worker,
-                    task,
-                    Job::Receive { local, destination, owes_word: false },
-                ));
-            }
-            (Job::Serve { .. }, Some(_)) => {
-                self.with(worker, |it| it.served(id, Ok(()), Work::default()))
-            }
-            (Job::Serve { .. }, None) if stopped => {
-                self.with(worker, |it| it.served(id, Err(error()), Work::default()))
-            }
-            (Job::Serve { value, said: false, awaits_word: false }, None) => {
-                self.with(worker, |it| {
-                    it.note_to_receiver(id, |tail| tail.extend(bytes_of(&value)))
-                })
-                .unwrap();
-                self.tasks.push((
-                    worker,
-                    task,
-                    Job::Serve { value, said: true, awaits_word: false },
-                ));
-            }
-            (Job::Receive { local, destination, .. }, note)
-                if local.is_some() || note.is_some() =>
-            {
-                let value = match destination {
-                    Destination::Given(landing) => landing.out.clone(),
-                    Destination::New(form, _) => form.zeros().unwrap(),
-                };
-                let written =
-                    Vec::from_iter(local.is_none().then(|| (value.clone(), value.nbytes())));
-                let bytes = local.as_ref().map_or_else(|| note.unwrap().to_vec(), bytes_of);
-                Claimed::destination(value.clone()).unwrap().fill(&bytes);
-                self.with(worker, |it| it.note_to_sender(id, |_| {})).unwrap();
-                self.with(worker, |it| {
-                    it.received(id, Ok(value), Work { written, ..Work::default() })
-                });
-            }
-            (Job::Erase(written), _) => {
-                for (value, len) in written {
-                    Claimed::destination(value).unwrap().fill(&vec![0; len]);
-                }
-                self.with(worker, |it| it.received(id, Err(error()), Work::default()))
-            }
-            (Job::Receive { .. }, _) if stopped => {
-                self.with(worker, |it| it.received(id, Err(error()), Work::default()))
-            }
-            (job, _) => {
-                self.tasks.insert(at, (worker, task, job));
-                return false;
+        let (worker, machine) = (*worker, &mut machines[*worker]);
+        match task.step(&mut Surroundings { machine, fabric, random, coverage, has_faults }) {
+            None => self.with(worker, |_| {}),
+            Some(result) => {
+                let (_, task) = tasks.remove(at);
+                task.close_exposures(fabric);
+                self.with(worker, |machine| task.end(machine, result));
             }
         }
         true
     }
 
-    /// Lets one link or one task make some progress.
-    pub(super) fn nudge(&mut self) {
-        let ends = self.open_ends();
-        let choice = self.pick((ends.len() + self.tasks.len()).max(1));
-        if let Some(&(link, end)) = ends.get(choice) {
+    /// Lets one link, one task or one lent push make some progress.
+    pub fn nudge(&mut self) {
+        let (ends, tasks) = (self.open_ends.len(), self.tasks.len());
+        let choice = self.pick((ends + tasks + self.fabric.lent_count()).max(1));
+        if choice < ends {
             let all = self.pick(2) == 0;
-            self.deliver(link, end, all);
-        } else if !self.tasks.is_empty() {
-            self.work(choice - ends.len());
+            self.deliver(self.open_ends[choice], all);
+        } else if choice < ends + tasks {
+            (0..=self.pick(4)).for_each(|_| _ = self.work(choice - ends, true));
+        } else if self.fabric.lent_count() > 0 {
+            self.fabric.finish_push(choice - ends - tasks);
         }
     }
 
     /// Runs every link and task until none can move.
-    pub(super) fn settle(&mut self) {
-        while self.open_ends().into_iter().any(|(link, end)| self.deliver(link, end, true))
-            || (0..self.tasks.len()).any(|at| self.work(at))
-        {}
+    pub fn settle(&mut self) {
+        loop {
+            let delivered =
+                (0..self.open_ends.len()).any(|at| self.deliver(self.open_ends[at], true));
+            if delivered || (0..self.tasks.len()).any(|at| self.work(at, false)) {
+                continue;
+            }
+            if self.fabric.lent_count() == 0 {
+                return;
+            }
+            self.fabric.finish_push(0);
+        }
     }
 }

@@ -1,0 +1,11 @@
+//! What users call: the worker, and the handles of its operations.
+
+mod handle;
+mod receive;
+mod worker;
+
+pub use self::{
+    handle::{Delivery, Handle, Publication},
+    receive::Receive,
+    worker::Worker,
+};

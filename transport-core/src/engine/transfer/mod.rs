@@ -1,0 +1,15 @@
+//! The tasks that carry out transfers. The protocol decides each step, and these touch the memory.
+
+mod admission;
+mod checksum;
+mod destination;
+mod staging;
+mod steps;
+mod task;
+mod task_handle;
+
+pub(super) use self::{
+    staging::{Quota, Staging},
+    task::spawn,
+    task_handle::{Task, TaskHandle},
+};

@@ -1,0 +1,7 @@
+//! Published values, and the fetches that wait for them. Each answer is an ordinary send.
+
+mod publications;
+mod requests;
+mod versions;
+
+pub use self::{publications::Catalog, requests::Request};

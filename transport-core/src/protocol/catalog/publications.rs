@@ -1,0 +1,244 @@
+//! The table of publications, and answering fetches from it.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use super::{Request, requests::Requests, versions::Versions};
+use crate::{
+    Code, Error, Key, Result,
+    protocol::{
+        Context, IdMap, OperationId, Outcome, PeerId, PublicationId, Slot,
+        env::Env,
+        ids::{ReceiveId, SendId, ids_where},
+        inbound::Inbound,
+        operation::Operation,
+        outbound::Outbound,
+        steps::StepIndex,
+        wire::Frame,
+    },
+    value::{Claimed, Outgoing, SourceId, codec},
+};
+
+#[derive(Default)]
+pub struct Catalog {
+    publications: IdMap<PublicationId, Publication>,
+    by_step: StepIndex<PublicationId>,
+    versions: Versions,
+    requests: Requests,
+}
+
+struct Publication {
+    operation: Operation,
+    value: Outgoing,
+    /// The answers that may still read the value.
+    readers: BTreeSet<SendId>,
+    state: State,
+}
+
+#[derive(PartialEq, Eq)]
+enum State {
+    Published,
+    /// It ends when its last reader has.
+    Withdrawn,
+}
+
+fn refuse(cx: &mut Context, peer: PeerId, fetch: ReceiveId, error: &Error) {
+    cx.peers.send(&mut cx.env, peer, &Frame::Refuse { fetch, status: error.into() });
+}
+
+impl Catalog {
+    /// Whether this version may be published.
+    pub fn check_new(&self, name: &str, version: u64) -> Result<()> {
+        if self.versions.find(name, Some(version)).is_none()
+            && !self.versions.is_withdrawn(name, version)
+        {
+            return Ok(());
+        }
+        let error =
+            Error::new(Code::AlreadyExists, format!("version {version} was published before"));
+        Err(error.with_remedy("publish each version in a step of its own"))
+    }
+
+    /// Publishes `value` under the key's name. The slot completes once the memory is free again.
+    pub fn publish(
+        &mut self,
+        cx: &mut Context,
+        outbound: &mut Outbound,
+        (version, key): (u64, &Key),
+        mut value: Outgoing,
+    ) -> (PublicationId, Arc<Slot>) {
+        value.keep(SourceId::publication(cx.env.incarnation(), key.name(), version));
+        let (id, slot) = (cx.env.new_id(), Arc::<Slot>::default());
+        let operation = Operation::new(
+            OperationId::Publication(id),
+            "publish",
+            (version, key.clone()),
+            Some(PeerId::LOCAL),
+            Some(slot.clone()),
+        );
+        let (readers, state) = (BTreeSet::new(), State::Published);
+        self.publications.insert(id, Publication { operation, value, readers, state });
+        self.by_step.insert(version, id);
+        self.versions.publish(key.name(), version, id);
+        for request in self.requests.take_answered_by(&mut cx.env, key.name(), version) {
+            self.answer(cx, outbound, &request, id)
+                .unwrap_or_else(|error| refuse(cx, request.peer, request.fetch, &error));
+        }
+        (id, slot)
+    }
+
+    /// A fetch that has to wait takes its memory from the same budget as `inbound`'s values.
+    pub fn on_fetch(
+        &mut self,
+        cx: &mut Context,
+        outbound: &mut Outbound,
+        inbound: &mut Inbound,
+        request: Request,
+    ) {
+        let Request { peer, fetch, .. } = request;
+        let result = match self.versions.find(&request.name, request.version) {
+            Some(publication) => self.answer(cx, outbound, &request, publication),
+            None => self
+                .check_may_wait(&cx.env, &request)
+                .and_then(|()| inbound.make_room(cx, request.cost()))
+                .map(|()| self.requests.insert(&mut cx.env, request)),
+        };
+        result.unwrap_or_else(|error| refuse(cx, peer, fetch, &error));
+    }
+
+    fn check_may_wait(&self, env: &Env, request: &Request) -> Result<()> {
+        if let Some(version) = request.version {
+            env.dead_steps().check(version)?;
+            if self.versions.is_withdrawn(&request.name, version) {
+                return Err(Error::new(Code::NotFound, format!("version {version} was withdrawn")));
+            }
+        }
+        env.check_open().map_err(|error| error.with_code(Code::Unavailable))?;
+        env.settings().check_name(&request.name)
+    }
+
+    fn answer(
+        &mut self,
+        cx: &mut Context,
+        outbound: &mut Outbound,
+        request: &Request,
+        id: PublicationId,
+    ) -> Result<()> {
+        let &Request { peer, fetch, .. } = request;
+        let Some(Publication { operation, value, readers, .. }) = self.publications.get_mut(&id)
+        else {
+            return Err(Error::new(Code::NotFound, "the version was withdrawn"));
+        };
+        let (settings, version) = (cx.env.settings(), operation.step());
+        let select = codec::take_select(&mut &*request.selection, settings)?;
+        let part = select.apply(value.whole(), settings)?;
+        if request.describe {
+            let frame = Frame::Description { fetch, version };
+            return cx
+                .peers
+                .send_with(&mut cx.env, peer, &frame, |tail| codec::put_spec(tail, &part));
+        }
+        settings.check_pending(outbound.len() + 1)?;
+        let part = Outgoing::new(Claimed::source(part)?)?;
+        readers.insert(outbound.answer(
+            cx,
+            (peer, fetch),
+            (id, version, operation.key().clone()),
+            part,
+        ));
+        Ok(())
+    }
+
+    pub fn on_unfetch(&mut self, env: &mut Env, peer: PeerId, fetch: ReceiveId) {
+        self.requests.cancel(env, peer, fetch);
+    }
+
+    pub fn on_session_ended(&mut self, env: &mut Env, peer: PeerId) {
+        self.requests.cancel_all_of(env, peer);
+    }
+
+    pub fn on_answer_ended(&mut self, cx: &mut Context, id: PublicationId, reader: SendId) {
+        self.publications.get_mut(&id).map(|publication| publication.readers.remove(&reader));
+        self.end_if_unread(cx, id);
+    }
+
+    pub fn set_timeout(&mut self, env: &mut Env, id: PublicationId, timeout: Duration) {
+        if let Some(publication) = self.publications.get_mut(&id) {
+            publication.operation.set_timeout(env, timeout);
+        }
+    }
+
+    /// Refuses new readers, and lets the active ones finish.
+    pub fn withdraw(&mut self, cx: &mut Context, id: PublicationId) {
+        let Some(Publication { operation, state, .. }) = self.publications.get_mut(&id) else {
+            return;
+        };
+        if std::mem::replace(state, State::Withdrawn) == State::Published {
+            self.versions.withdraw(operation.key().name(), operation.step());
+        }
+        self.end_if_unread(cx, id);
+    }
+
+    pub fn withdraw_all(&mut self, cx: &mut Context) {
+        ids_where(&self.publications, |_| true).into_iter().for_each(|id| self.withdraw(cx, id));
+    }
+
+    /// Withdraws at once: active readers fail with `error`.
+    pub fn fence(
+        &mut self,
+        cx: &mut Context,
+        outbound: &mut Outbound,
+        id: PublicationId,
+        error: &Error,
+    ) {
+        self.withdraw(cx, id);
+        for &reader in self.publications.get(&id).iter().flat_map(|it| &it.readers) {
+            outbound.revoke(cx, reader, error.clone());
+        }
+    }
+
+    pub fn abort_step(
+        &mut self,
+        cx: &mut Context,
+        outbound: &mut Outbound,
+        step: u64,
+        error: &Error,
+    ) {
+        for id in self.by_step.within(step..=step) {
+            self.fence(cx, outbound, id, error);
+        }
+        for request in self.requests.take_in_step(&mut cx.env, step) {
+            refuse(cx, request.peer, request.fetch, error);
+        }
+    }
+
+    pub fn refuse_all(&mut self, cx: &mut Context, error: &Error) {
+        for request in self.requests.take_all(&mut cx.env) {
+            refuse(cx, request.peer, request.fetch, error);
+        }
+    }
+
+    fn end_if_unread(&mut self, cx: &mut Context, id: PublicationId) {
+        let is_over = |it: &Publication| it.state == State::Withdrawn && it.readers.is_empty();
+        if self.publications.get(&id).is_some_and(is_over)
+            && let Some(Publication { mut operation, value, .. }) = self.publications.remove(&id)
+        {
+            self.by_step.remove(operation.step(), id);
+            operation.finish(cx, Ok(Outcome::Done));
+            cx.env.release(value);
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.publications.len()
+    }
+
+    /// Each publication with its size.
+    pub fn operations(&self) -> impl Iterator<Item = (&Operation, usize)> {
+        self.publications.values().map(|it| (&it.operation, it.value.nbytes()))
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.publications.is_empty() && self.by_step.is_empty() && self.requests.is_empty()
+    }
+}

@@ -1,0 +1,256 @@
+//! What every owner needs: the worker's identity, the time, new ids, timers, and its outputs.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Instant,
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    Action, Effect, OperationId, PeerId, PublicationId,
+    effect::DeferredDrop,
+    ids::{Id, SendId},
+    steps::Tombstones,
+};
+use crate::{Code, Error, Fate, Result, Settings, WorkerName};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Open,
+    /// Refusing new work, and waiting out pending deliveries.
+    Lingering,
+    Closed,
+}
+
+/// What has happened in one owner and concerns those above it.
+pub enum Event {
+    /// A session has a link, and these operations were waiting for one.
+    Linked(PeerId, Vec<OperationId>),
+    /// A session has lost its link, and waits for the next.
+    Unlinked(PeerId, Error),
+    /// A session is over. The fate is that of the values which a receive could have taken.
+    SessionEnded(PeerId, Error, Fate),
+    /// These operations wait for a link that will not come in time.
+    Unreachable(Vec<OperationId>, Error),
+    /// The answer to a fetch no longer reads its publication.
+    AnswerEnded(PublicationId, SendId),
+}
+
+pub struct Env {
+    name: WorkerName,
+    incarnation: u64,
+    settings: Arc<Settings>,
+    phase: Phase,
+    dead_steps: Tombstones,
+    last_id: u64,
+    /// The memory for values and fetches that peers have sent, and that nothing has claimed.
+    unclaimed: usize,
+
+    /// The latest time that the driver has given.
+    now: Instant,
+    deadlines: BTreeSet<(Instant, OperationId)>,
+    next_tick: Instant,
+
+    events: VecDeque<Event>,
+    actions: Vec<Action>,
+    effects: Vec<Effect>,
+    /// Peers with new frames, and whether any of them is urgent.
+    unflushed: SmallVec<[(PeerId, bool); 4]>,
+}
+
+impl Env {
+    pub fn new(name: WorkerName, incarnation: u64, settings: Arc<Settings>, now: Instant) -> Self {
+        Self {
+            name,
+            incarnation,
+            settings,
+            phase: Phase::Open,
+            dead_steps: Tombstones::default(),
+            last_id: 0,
+            unclaimed: 0,
+            now,
+            deadlines: BTreeSet::new(),
+            next_tick: now,
+            events: VecDeque::new(),
+            actions: Vec::new(),
+            effects: Vec::new(),
+            unflushed: SmallVec::new(),
+        }
+    }
+
+    pub fn name(&self) -> &WorkerName {
+        &self.name
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        self.incarnation
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// Phases only go forward.
+    pub fn enter(&mut self, phase: Phase) {
+        self.phase = self.phase.max(phase);
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        match self.phase {
+            Phase::Open => Ok(()),
+            _ => Err(Error::new(Code::FailedPrecondition, format!("{} is closed", self.name))),
+        }
+    }
+
+    /// The steps that this worker has aborted or ended.
+    pub fn dead_steps(&self) -> &Tombstones {
+        &self.dead_steps
+    }
+
+    pub fn end_step(&mut self, step: u64, status: Option<Error>) {
+        self.dead_steps.insert(step..=step, status);
+    }
+
+    #[inline]
+    pub fn new_id<T: Id>(&mut self) -> T {
+        self.last_id += 1;
+        T::new(self.last_id)
+    }
+
+    pub fn ids_used(&self) -> u64 {
+        self.last_id
+    }
+
+    pub fn unclaimed(&self) -> usize {
+        self.unclaimed
+    }
+
+    /// Something unclaimed took `before` bytes, and now takes `after`.
+    pub fn count_unclaimed(&mut self, before: usize, after: usize) {
+        self.unclaimed = self.unclaimed - before + after;
+    }
+
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    #[inline]
+    pub fn set_time(&mut self, now: Instant) {
+        self.now = self.now.max(now);
+    }
+
+    pub fn add_deadline(&mut self, at: Instant, operation: OperationId) {
+        self.deadlines.insert((at, operation));
+        self.tick_by(at);
+    }
+
+    pub fn remove_deadline(&mut self, at: Instant, operation: OperationId) {
+        self.deadlines.remove(&(at, operation));
+    }
+
+    /// Takes the next deadline that has come.
+    pub fn next_expired(&mut self) -> Option<OperationId> {
+        self.deadlines.first().filter(|(at, _)| *at <= self.now)?;
+        self.deadlines.pop_first().map(|(_, operation)| operation)
+    }
+
+    /// Asks for a tick at this time, or sooner.
+    pub fn tick_by(&mut self, at: Instant) {
+        if at < self.next_tick {
+            self.next_tick = at;
+            self.emit(Effect::Timer);
+        }
+    }
+
+    /// Returns when this tick was due.
+    pub fn begin_tick(&mut self) -> Instant {
+        std::mem::replace(&mut self.next_tick, self.now)
+    }
+
+    /// Returns when the next tick is due: at `wanted`, or at an earlier deadline.
+    pub fn end_tick(&mut self, wanted: Instant) -> Instant {
+        self.next_tick = self.deadlines.first().map_or(wanted, |&(at, _)| wanted.min(at));
+        self.next_tick
+    }
+
+    pub fn raise(&mut self, event: Event) {
+        self.events.push_back(event);
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    pub fn act(&mut self, action: Action) {
+        self.actions.push(action);
+    }
+
+    #[inline]
+    pub fn has_actions(&self) -> bool {
+        !self.actions.is_empty()
+    }
+
+    pub fn take_actions(&mut self) -> impl Iterator<Item = Action> {
+        self.actions.drain(..)
+    }
+
+    #[inline]
+    pub fn emit(&mut self, effect: Effect) {
+        self.effects.push(effect);
+    }
+
+    /// Has the driver drop this.
+    #[inline]
+    pub fn release(&mut self, memory: impl Into<DeferredDrop>) {
+        self.emit(Effect::Release(memory.into()));
+    }
+
+    pub fn has_effects(&self) -> bool {
+        !self.effects.is_empty()
+    }
+
+    /// Swaps the effects into the `empty` list.
+    #[inline]
+    pub fn take_effects(&mut self, empty: &mut Vec<Effect>) {
+        std::mem::swap(empty, &mut self.effects);
+    }
+
+    #[inline]
+    pub fn mark_unflushed(&mut self, peer: PeerId, urgent: bool) {
+        // A peer listed twice is only flushed twice, so a long list need not be searched.
+        match self.unflushed.iter_mut().rev().take(4).find(|(listed, _)| *listed == peer) {
+            Some((_, is_urgent)) => *is_urgent |= urgent,
+            None => self.unflushed.push((peer, urgent)),
+        }
+    }
+
+    /// Says whether the worker has new frames for itself, and forgets that.
+    #[inline]
+    pub fn take_own_unflushed(&mut self) -> bool {
+        let at = self.unflushed.iter().position(|&(peer, _)| peer == PeerId::LOCAL);
+        at.map(|at| self.unflushed.swap_remove(at)).is_some()
+    }
+
+    /// Takes a peer with new frames, and says whether they are urgent.
+    #[inline]
+    pub fn next_unflushed(&mut self) -> Option<(PeerId, bool)> {
+        self.unflushed.pop()
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.deadlines.is_empty() && self.unclaimed == 0 && self.events.is_empty()
+    }
+}

@@ -1,0 +1,89 @@
+//! Receives from any peer, which no one sender may hold up.
+//!
+//! Senders take turns. A value that has failed such a receive goes to the back, and if it did not
+//! fit, the next receive that it would fail in the same way passes it over. While other values wait,
+//! a sender whose value is being taken has to answer pings, or it loses the receive to them.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use super::{arrivals::Arrivals, queues::KeyQueue, receives::Receives};
+use crate::protocol::{Context, PeerId, env::Env, ids::ReceiveId};
+
+const WATCH_EVERY: Duration = Duration::from_millis(100);
+
+/// A sender on a key.
+pub type Edge = (PeerId, u64, Box<str>);
+
+/// What has to be looked at again at the next tick.
+#[derive(Default)]
+pub struct SenderWatch {
+    /// Receives whose values have yet to come.
+    takers: BTreeSet<ReceiveId>,
+    /// Stalled senders, each with the key on which a receive has passed over its value.
+    passed_over: BTreeSet<Edge>,
+}
+
+/// The peers with a value waiting in `queue`, in turn.
+pub fn senders_in_turn(queue: &KeyQueue, arrivals: &Arrivals) -> Vec<PeerId> {
+    let mut heads = Vec::from_iter(queue.heads().map(|(peer, id)| (arrivals[id].turn(), peer)));
+    heads.sort_unstable();
+    heads.into_iter().map(|(_, peer)| peer).collect()
+}
+
+fn is_stalled(cx: &mut Context, peer: PeerId) -> bool {
+    cx.peers.session(peer).is_some_and(|session| session.is_stalled(cx.env.now()))
+}
+
+/// Pings the sender of a value that is being taken while `others` have values waiting. Says whether
+/// it has stalled.
+pub fn check_sender(cx: &mut Context, sender: PeerId, others: &[PeerId]) -> bool {
+    // If this one is slow, the others may be, and finding that out in turn would take long.
+    let is_slow = cx.peers.session(sender).is_some_and(|session| session.owes_a_ping());
+    for &peer in others.iter().filter(|_| is_slow).chain([&sender]) {
+        cx.peers.session(peer).into_iter().for_each(|session| session.ping(&mut cx.env));
+    }
+    is_stalled(cx, sender)
+}
+
+impl SenderWatch {
+    /// The oldest receive from any peer that is to have what is next from `peer` on this key.
+    pub fn choose_taker(
+        &mut self,
+        cx: &mut Context,
+        (queue, receives, arrivals): (&KeyQueue, &Receives, &Arrivals),
+        (peer, step, edge): (PeerId, u64, &str),
+    ) -> Option<ReceiveId> {
+        // Such a receive reports a gap only if it would otherwise skip that.
+        let arrival = &arrivals[queue.queued(peer).next().filter(|_| queue.has_value(peer))?];
+        let taker = queue.waiters(None).find(|&id| {
+            arrival.misfit().is_none_or(|reported| {
+                let fit = receives[id].target().fit(arrival, &arrival.form(), cx.env.settings());
+                !fit.is_err_and(|error| error.message() == reported.message())
+            })
+        })?;
+        if !arrival.is_held() && !arrival.is_gap() && is_stalled(cx, peer) {
+            self.passed_over.insert((peer, step, edge.into()));
+            cx.env.tick_by(cx.env.now() + WATCH_EVERY);
+            return None;
+        }
+        Some(taker)
+    }
+
+    /// A receive from any peer is taking a value that its sender has yet to send.
+    pub fn watch(&mut self, env: &mut Env, taker: ReceiveId) {
+        self.takers.insert(taker);
+        env.tick_by(env.now() + WATCH_EVERY);
+    }
+
+    /// Takes all that is watched. What still needs watching has to be added again.
+    pub fn take(&mut self) -> (BTreeSet<ReceiveId>, BTreeSet<Edge>) {
+        (std::mem::take(&mut self.takers), std::mem::take(&mut self.passed_over))
+    }
+
+    pub fn next_tick(&self, now: Instant) -> Option<Instant> {
+        (!self.takers.is_empty() || !self.passed_over.is_empty()).then(|| now + WATCH_EVERY)
+    }
+}

@@ -1,0 +1,79 @@
+//! Values that are all here, and that a receive can have on the spot, under the worker's lock.
+
+use crate::{
+    Tensor, Value,
+    protocol::{Backup, Placement},
+    value::{Claimed, Form, Landing, Ties},
+};
+
+/// The most that is copied under the lock.
+const INLINE_COPY: usize = 128 << 10;
+
+impl Placement {
+    /// Whether ordinary host memory will do.
+    pub fn is_plain(&self) -> bool {
+        self.device.as_ref().is_none_or(|device| device.is_host())
+            && self.attributes == Default::default()
+    }
+
+    fn accepts(&self, value: &Value) -> bool {
+        let placed = |tensor: &Tensor| match &self.device {
+            Some(device) if !device.is_host() && !self.attributes.on_host => {
+                tensor.device() == device
+            }
+            _ => tensor.device().is_host(),
+        };
+        let special = crate::Attributes { on_host: false, ..self.attributes } != Default::default();
+        !special && value.tensors().all(placed)
+    }
+}
+
+/// A value that has fully arrived. If it is `borrowed`, its memory is that of a send of this worker.
+pub struct Held<'a> {
+    value: &'a Value,
+    form: &'a Form,
+    borrowed: bool,
+}
+
+impl<'a> Held<'a> {
+    pub fn new(value: &'a Value, form: &'a Form, borrowed: bool) -> Self {
+        Self { value, form, borrowed }
+    }
+
+    /// The result of a receive without `out`. A mapped one is lent what is over `eager_bytes`.
+    pub fn hand_over(&self, placement: &Placement, eager_bytes: usize) -> Option<Value> {
+        if !self.borrowed {
+            return placement.accepts(self.value).then(|| self.value.clone());
+        }
+        // The sender may change its memory once it has heard of this, even in one worker.
+        let is_lent = placement.mapped && self.form.nbytes() > eager_bytes;
+        let copies = placement.is_plain() && placement.accepts(self.value) && !is_lent;
+        self.form.with_bytes(&copies.then(|| self.pack())??).ok()
+    }
+
+    /// Fills `out`, unless there is more to that than a small copy.
+    pub fn copy_to(&self, out: &Value) -> Option<Backup> {
+        let Self { value, form, borrowed } = *self;
+        if form.nbytes() == 0 || borrowed && value.is_same_view(out) {
+            return self.pack().map(Backup::Bytes);
+        }
+        let destination = Claimed::destination(out.clone()).ok().filter(Claimed::on_host)?;
+        let is_plain = form.nbytes() <= INLINE_COPY
+            && form.ties.is_empty()
+            && Ties::of(out).is_empty()
+            && Landing::is_clear(out);
+        let bytes = is_plain.then(|| self.pack())??;
+        destination.fill(&bytes);
+        Some(if borrowed { Backup::Bytes(bytes) } else { Backup::Copy(value.clone()) })
+    }
+
+    fn pack(&self) -> Option<Vec<u8>> {
+        let small =
+            (self.form.nbytes() <= INLINE_COPY).then(|| self.form.ties.distinct(self.value))?;
+        let (source, mut bytes) = (Claimed::source(small).ok()?, Vec::new());
+        if source.nbytes() > 0 {
+            source.on_host().then(|| source.append_to(&mut bytes))?;
+        }
+        Some(bytes)
+    }
+}

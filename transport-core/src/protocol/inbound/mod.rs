@@ -1,0 +1,112 @@
+//! Values on their way in, and the receives that take them.
+//!
+//! [`Inbound`] joins four tables, each with private fields: the `receives`, the `arrivals`, the
+//! `queues` in which the two wait for each other, and the transfers. Its inputs are in `calls`,
+//! `frames` and `events`. Below those, `matching` pairs receives with values, and `ending` ends both.
+//!
+//! On one key, one receive at a time takes a value of each peer. Only so can a cancelled receive
+//! give its value back to the head of the key while receives still complete in the order in which
+//! they were posted.
+
+mod announcement;
+mod any_peer;
+mod arrivals;
+mod calls;
+mod ending;
+mod events;
+mod frames;
+mod inline;
+mod matching;
+mod peer_queue;
+mod prefetch;
+mod queues;
+mod receive;
+mod receives;
+mod taking;
+mod target;
+
+use std::collections::VecDeque;
+
+pub use self::{
+    announcement::{Announcement, check_edge},
+    target::{ReceiveRequest, Wanted},
+};
+use self::{
+    any_peer::SenderWatch, arrivals::Arrivals, matching::Rematch, queues::KeyQueues,
+    receives::Receives,
+};
+use super::{operation::Operation, outcome::Place, transfer::ReceivingTransfers};
+use crate::PendingKind;
+
+#[derive(Default)]
+pub struct Inbound {
+    receives: Receives,
+    arrivals: Arrivals,
+    queues: KeyQueues,
+    transfers: ReceivingTransfers,
+    watch: SenderWatch,
+    /// Keys on which a pairing may have become possible. Whatever ends a receive only adds to this,
+    /// and each input empties it before it returns, so matching never calls itself.
+    pending_matches: VecDeque<Rematch>,
+    /// Whether any link has ever prefetched. Until one has, no receive looks for the chance.
+    prefetches: bool,
+}
+
+impl Inbound {
+    /// The number of receives.
+    pub fn len(&self) -> usize {
+        self.receives.len()
+    }
+
+    /// Each receive with what it is, unless it only waits for a link, and the size of its `out`.
+    pub fn operations(
+        &self,
+    ) -> impl Iterator<Item = (&Operation, Option<PendingKind>, Option<usize>)> {
+        self.receives.iter().map(|receive| {
+            let kind = match receive.wanted() {
+                Wanted::Key | Wanted::Any => Some(PendingKind::Recv),
+                Wanted::Fetch { .. } => Some(PendingKind::Fetch),
+                Wanted::Link => None,
+            };
+            (receive.operation(), kind, receive.target().nbytes())
+        })
+    }
+
+    /// The values that no receive is taking, each with its edge and its size.
+    pub fn unclaimed(&self) -> impl Iterator<Item = (Place, &str, usize)> {
+        let queued = self.arrivals.iter().filter(|it| it.taker().is_none());
+        queued.filter_map(|it| Some((it.place(), it.edge()?, it.nbytes()?)))
+    }
+
+    /// Whether a bulk receive from `peer` has already had to start over.
+    pub fn has_restarted_transfer(&self, peer: super::PeerId) -> bool {
+        self.receives.iter().any(|it| it.sender() == Some(peer) && it.has_restarted())
+    }
+}
+
+/// What the simulation checks.
+#[cfg(test)]
+impl Inbound {
+    /// The place of the value that this incarnation has announced with this id.
+    pub fn place_of(&self, incarnation: u64, send: super::ids::SendId) -> Option<Place> {
+        let mut announced = self.arrivals.iter().filter(|it| it.send() == Some(send));
+        announced.find(|it| it.place().incarnation == incarnation).map(|it| it.place())
+    }
+
+    /// Whether a value of `peer` in `step` has failed a receive from any peer by not fitting it.
+    pub fn has_misfit(&self, peer: super::PeerId, step: u64) -> bool {
+        self.arrivals
+            .iter()
+            .any(|it| (it.peer(), it.place().step) == (peer, step) && it.misfit().is_some())
+    }
+
+    /// Whether no receive has a value, and no transfer is more than a prefetch.
+    pub fn is_idle(&self) -> bool {
+        self.transfers.is_idle() && self.receives.iter().all(|it| it.is_waiting())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let tables = [self.arrivals.is_empty(), self.queues.is_empty(), self.transfers.is_empty()];
+        self.receives.is_empty() && self.pending_matches.is_empty() && tables == [true; 3]
+    }
+}

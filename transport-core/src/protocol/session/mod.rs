@@ -1,0 +1,25 @@
+//! Peers, and the session that this worker shares with each.
+//!
+//! A *session* is what two incarnations share. It outlives any one *link*: its frames are kept in a
+//! journal until they are acknowledged, and the next link resumes where the last one stopped.
+
+mod counters;
+mod credit;
+mod failover;
+mod handshake;
+mod journal;
+mod peer;
+mod peers;
+mod pings;
+mod prefetch;
+mod state;
+
+pub use self::{
+    failover::Choice,
+    handshake::{Attachment, DialFailure, DialOrder, Greeting, Preferences, Standing},
+    journal::Journal,
+    peer::Peer,
+    peers::Peers,
+    prefetch::MAX_PREFETCHES,
+    state::Session,
+};

@@ -1,0 +1,342 @@
+//! One session: its frames, its link, and whether the peer is still there.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Attachment, Greeting, Journal, Standing, credit::Credit, failover::Failover, pings::Pings,
+    prefetch::Prefetches,
+};
+use crate::{
+    Error, Result,
+    protocol::{
+        Action, Capabilities, Epoch, IdMap, PeerId, SessionId, TransferId,
+        env::Env,
+        ids::{Id, SendId},
+        steps::Tombstones,
+        wire::{Frame, Framing, GoodbyeReason, RawFrame},
+    },
+};
+
+pub struct Session {
+    id: SessionId,
+    peer: PeerId,
+    incarnation: u64,
+    journal: Journal,
+    link: Link,
+    /// The steps that the peer has aborted or ended.
+    dead_steps: Tombstones,
+
+    /// The furthest that the peer's stream has come, whole frames or not. Replays do not count.
+    position: u64,
+    /// Whether that has grown since `checked_at`, and when it last had before that.
+    has_new_bytes: bool,
+    checked_at: Instant,
+    alive_at: Instant,
+    heartbeat: Duration,
+
+    /// The send behind each value that is mapped here.
+    leases: IdMap<TransferId, SendId>,
+    credit: Credit,
+    prefetches: Prefetches,
+    failover: Failover,
+    pings: Pings,
+}
+
+enum Link {
+    /// The worker's session with itself needs none.
+    Local,
+    /// `position` is that of the peer's stream when the link was made.
+    Up {
+        epoch: Epoch,
+        since: Instant,
+        position: u64,
+        paths: Arc<[Capabilities]>,
+    },
+    Down {
+        since: Instant,
+    },
+}
+
+/// What a tick finds.
+pub enum Liveness {
+    /// With when to look again.
+    Alive(Instant),
+    /// The link has been silent for half its limit. The path may be dead, and not the peer.
+    LinkSilent(Instant),
+    /// The silence limit has passed.
+    Dead,
+}
+
+impl Session {
+    fn blank(env: &Env, (id, peer): (SessionId, PeerId), incarnation: u64, link: Link) -> Self {
+        Self {
+            id,
+            peer,
+            incarnation,
+            journal: Journal::new(Framing::Plain),
+            link,
+            dead_steps: Tombstones::default(),
+            position: 0,
+            has_new_bytes: false,
+            checked_at: env.now(),
+            alive_at: env.now(),
+            heartbeat: Duration::ZERO,
+            leases: IdMap::default(),
+            credit: Credit::new(0),
+            prefetches: Prefetches::default(),
+            failover: Failover::default(),
+            pings: Pings::default(),
+        }
+    }
+
+    pub fn local(env: &Env) -> Self {
+        Self::blank(env, (SessionId::MIN, PeerId::LOCAL), env.incarnation(), Link::Local)
+    }
+
+    /// Its first frames say which of our steps are over.
+    pub fn new(env: &Env, id: SessionId, peer: PeerId, greeting: &Greeting) -> Self {
+        let checked = env.settings().checksum || greeting.checksum;
+        let mut journal = Journal::new(if checked { Framing::Checked } else { Framing::Plain });
+        env.dead_steps().frames().for_each(|frame| _ = journal.push(&frame, |_| {}));
+        let (credit, link) = (Credit::new(greeting.eager_window), Link::Down { since: env.now() });
+        Self { journal, credit, ..Self::blank(env, (id, peer), greeting.incarnation, link) }
+    }
+
+    pub fn id(&self) -> SessionId {
+        self.id
+    }
+
+    /// The peer's.
+    pub fn incarnation(&self) -> u64 {
+        self.incarnation
+    }
+
+    pub fn is_checked(&self) -> bool {
+        self.journal.framing() == Framing::Checked
+    }
+
+    pub fn journal(&mut self) -> &mut Journal {
+        &mut self.journal
+    }
+
+    pub fn dead_steps(&mut self) -> &mut Tombstones {
+        &mut self.dead_steps
+    }
+
+    pub fn credit(&mut self) -> &mut Credit {
+        &mut self.credit
+    }
+
+    pub fn prefetches(&mut self) -> &mut Prefetches {
+        &mut self.prefetches
+    }
+
+    pub fn failover(&mut self) -> &mut Failover {
+        &mut self.failover
+    }
+
+    pub fn is_retry_due(&self, now: Instant) -> bool {
+        self.failover.is_retry_due(now)
+    }
+
+    pub fn standing(&self) -> Standing {
+        Standing { session: Some(self.id), epoch: self.epoch() }
+    }
+
+    /// That of the link, if there is one.
+    #[inline]
+    pub fn epoch(&self) -> Option<Epoch> {
+        if let Link::Up { epoch, .. } = self.link { Some(epoch) } else { None }
+    }
+
+    /// The transports of the link, if there is one.
+    pub fn paths(&self) -> Option<&Arc<[Capabilities]>> {
+        if let Link::Up { paths, .. } = &self.link { Some(paths) } else { None }
+    }
+
+    pub fn unlinked_since(&self) -> Option<Instant> {
+        if let Link::Down { since } = self.link { Some(since) } else { None }
+    }
+
+    /// Carries on over a new link. A handshake does not show that the peer is alive, since the link
+    /// may carry nothing.
+    pub fn attach(&mut self, env: &mut Env, greeting: &Greeting, link: Attachment) -> Result<()> {
+        let Attachment { epoch, offset, choice, paths, .. } = link;
+        let (now, settings) = (env.now(), env.settings());
+        self.journal.rewind(offset)?;
+        self.prefetches.relink(paths.first().is_some_and(|path| path.exposes_ahead));
+        self.link = Link::Up { epoch, since: now, position: self.position, paths };
+        self.failover.linked(choice, now, settings.link_limit());
+        let silence_limit = greeting.silence_limit.min(settings.silence_limit);
+        self.heartbeat =
+            (silence_limit / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
+        env.tick_by(now + self.heartbeat);
+        self.acknowledge(env);
+        Ok(())
+    }
+
+    /// Closes the link, and says whether there was one.
+    pub fn detach(&mut self, env: &mut Env) -> bool {
+        let Link::Up { since, position, .. } = self.link else { return false };
+        self.link = Link::Down { since: env.now() };
+        self.date_new_bytes();
+        let carried_data = self.position > position;
+        self.failover.unlinked(env.now() - since, carried_data, env.settings().link_limit());
+        self.prefetches.relink(false);
+        env.act(Action::CloseLink(self.peer, Vec::new()));
+        true
+    }
+
+    /// Sends the last frame, and closes the link behind it.
+    pub fn say_goodbye(&mut self, env: &mut Env, why: GoodbyeReason) {
+        // A value that is still mapped here has been taken, but is not free: its fate stays open.
+        // And after damage, values that have fully arrived are kept, and may yet be taken.
+        let settled = self.leases.is_empty() && why != GoodbyeReason::Damaged;
+        // Lazily, so that it follows every other frame that is held back.
+        self.send_lazily(env, &Frame::Goodbye { why, settled });
+        if self.epoch().is_some() {
+            self.link = Link::Down { since: env.now() };
+            env.act(Action::CloseLink(self.peer, self.journal.take_unsent()));
+        }
+    }
+
+    /// Queues a frame, with whatever `tail` writes.
+    pub fn send_with(
+        &mut self,
+        env: &mut Env,
+        frame: &Frame<'_>,
+        tail: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<()> {
+        self.journal.push(frame, tail)?;
+        env.mark_unflushed(self.peer, true);
+        Ok(())
+    }
+
+    /// Queues a frame that has no tail, and so cannot be too large.
+    pub fn send(&mut self, env: &mut Env, frame: &Frame<'_>) {
+        let _ = self.send_with(env, frame, |_| {});
+    }
+
+    /// Like [`send`](Self::send), for a frame that may wait a moment to share a write with the next.
+    #[inline]
+    pub fn send_lazily(&mut self, env: &mut Env, frame: &Frame<'_>) {
+        self.journal.hold(frame);
+        env.mark_unflushed(self.peer, false);
+    }
+
+    /// Takes the first frame of `bytes`, if it is all there.
+    ///
+    /// # Errors
+    /// `DataLoss` if it is damaged. Any other error means that the peer has broken the protocol.
+    #[inline]
+    pub fn next_frame<'a>(
+        &mut self,
+        env: &mut Env,
+        bytes: &'a [u8],
+    ) -> Result<Option<RawFrame<'a>>> {
+        let reached = self.journal.received() + bytes.len() as u64;
+        self.has_new_bytes |= reached > self.position;
+        self.position = self.position.max(reached);
+        if self.journal.is_overfull() {
+            return Err(Error::protocol("it asks for more and more, but acknowledges nothing"));
+        }
+        let frame = self.journal.framing().first(bytes)?;
+        if frame.as_ref().is_some_and(|frame| self.journal.count_received(frame.len)) {
+            let ack = self.journal.ack();
+            self.send_lazily(env, &ack);
+        }
+        Ok(frame)
+    }
+
+    pub fn acknowledge(&mut self, env: &mut Env) {
+        let ack = self.journal.ack();
+        self.send(env, &ack);
+    }
+
+    /// Heartbeats are timed exactly, so that an outage is not taken for longer than it is.
+    pub fn on_ack(&mut self, env: &Env, offset: u64) -> Result<()> {
+        if self.has_new_bytes {
+            self.alive_at = env.now();
+        }
+        self.journal.acknowledge(offset)
+    }
+
+    /// New bytes came at some time since the last check. Assuming the earliest keeps the limit.
+    fn date_new_bytes(&mut self) {
+        if std::mem::take(&mut self.has_new_bytes) {
+            self.alive_at = self.alive_at.max(self.checked_at);
+        }
+    }
+
+    /// Sends a heartbeat if one is due. If `we_stalled`, the silence so far is our own.
+    pub fn tick(&mut self, env: &mut Env, we_stalled: bool) -> Liveness {
+        let (now, is_linked) = (env.now(), self.epoch().is_some());
+        // One that is half due goes now, so that many peers share a few wake-ups.
+        if now >= self.checked_at + self.heartbeat / 2 || self.has_new_bytes && !is_linked {
+            self.date_new_bytes();
+            self.checked_at = now;
+            self.journal.shrink();
+            if is_linked {
+                self.acknowledge(env);
+            }
+        }
+        if we_stalled {
+            self.alive_at = now;
+        }
+        let (next_beat, link_limit) =
+            (self.checked_at + self.heartbeat, env.settings().link_limit());
+        let give_up = self.alive_at + env.settings().silence_limit;
+        let next = if give_up > now { next_beat.min(give_up) } else { next_beat };
+        match self.link {
+            _ if self.has_new_bytes => Liveness::Alive(next),
+            _ if now >= give_up => Liveness::Dead,
+            Link::Up { since, .. }
+                if now >= self.alive_at + link_limit / 2 && now >= since + link_limit / 4 =>
+            {
+                Liveness::LinkSilent(next)
+            }
+            _ => Liveness::Alive(next),
+        }
+    }
+
+    /// Asks for an acknowledgement, unless the last request has had none.
+    pub fn ping(&mut self, env: &mut Env) {
+        if self.peer != PeerId::LOCAL && !self.owes_a_ping() {
+            self.pings.record_sent(self.position, env.now());
+            self.send(env, &Frame::Ping);
+        }
+    }
+
+    pub fn owes_a_ping(&self) -> bool {
+        self.pings.unanswered(self.position).is_some()
+    }
+
+    pub fn is_stalled(&self, now: Instant) -> bool {
+        self.pings.is_stalled(self.position, now)
+    }
+
+    /// A receive from any peer has given up this one's value.
+    pub fn record_preempted(&mut self) {
+        self.pings.record_preempted();
+    }
+
+    /// A bulk value has come from the peer, so both the transport and the peer work.
+    pub fn record_bulk_receive(&mut self) {
+        self.failover.reset_failures();
+        self.pings = Pings::default();
+    }
+
+    pub fn begin_lease(&mut self, lease: TransferId, send: SendId) {
+        self.leases.insert(lease, send);
+    }
+
+    /// The last view of a mapped value is gone, so its delivery may resolve.
+    pub fn end_lease(&mut self, env: &mut Env, lease: TransferId) {
+        if let Some(id) = self.leases.remove(&lease) {
+            self.send(env, &Frame::Taken { id });
+        }
+    }
+}
