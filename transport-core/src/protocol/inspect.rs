@@ -32,12 +32,12 @@ impl<'a> View<'a> {
 
     /// Whether any delivery or withdrawal is pending.
     pub fn is_delivering(&self) -> bool {
-        self.outbound.len() + self.catalog.len() > 0
+        self.outbound.count() + self.catalog.count() > 0
     }
 
     /// Whether any operation is pending.
     pub fn is_busy(&self) -> bool {
-        self.is_delivering() || self.inbound.len() > 0
+        self.is_delivering() || self.inbound.count() > 0
     }
 
     /// How many deliveries failed because the linger ran out.
@@ -60,7 +60,7 @@ impl<'a> View<'a> {
 
     /// Differs from its last value if [`stats`](Self::stats) may.
     pub fn activity(&self) -> (u64, usize) {
-        (self.cx.env.ids_used(), self.outbound.len() + self.inbound.len())
+        (self.cx.env.ids_used(), self.outbound.count() + self.inbound.count())
     }
 
     /// The sends and the receives.

@@ -187,7 +187,7 @@ impl Machine {
     #[inline]
     fn admit(&self, step: u64, key: &Key) -> Result<()> {
         let (env, pending) =
-            (&self.cx.env, self.outbound.len() + self.inbound.len() + self.catalog.len());
+            (&self.cx.env, self.outbound.count() + self.inbound.count() + self.catalog.count());
         env.check_open()?;
         env.settings().check_name(key.name())?;
         env.settings().check_pending(pending + 1)?;

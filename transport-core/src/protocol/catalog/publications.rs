@@ -137,7 +137,7 @@ impl Catalog {
                 .peers
                 .send_with(&mut cx.env, peer, &frame, |tail| codec::put_spec(tail, &part));
         }
-        settings.check_pending(outbound.len() + 1)?;
+        settings.check_pending(outbound.count() + 1)?;
         let part = Outgoing::new(Claimed::source(part)?)?;
         readers.insert(outbound.answer(
             cx,
@@ -228,7 +228,7 @@ impl Catalog {
         }
     }
 
-    pub fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.publications.len()
     }
 

@@ -54,7 +54,7 @@ pub struct Inbound {
 
 impl Inbound {
     /// The number of receives.
-    pub fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.receives.len()
     }
 

@@ -417,7 +417,7 @@ impl Outbound {
         cx.env.release(send);
     }
 
-    pub fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.sends.len()
     }
 
