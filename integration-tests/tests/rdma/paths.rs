@@ -199,7 +199,7 @@ fn changed_form() {
 fn short_queue() {
     let pair = Pair::with(Direction::Push, |rdma| rdma.queue_depth(16), |it| it);
     let ends = [(&pair.sender, "receiver"), (&pair.receiver, "sender")];
-    let len = |number: u64| if number % 500 == 0 { LEN } else { 40 };
+    let len = |number: u64| if number.is_multiple_of(500) { LEN } else { 40 };
     let send = |(worker, peer): (&tensorlane::Worker, &str)| {
         Vec::from_iter((0..10_000).map(|at| worker.send(peer, "k", bytes(len(at), at)).unwrap()))
     };
