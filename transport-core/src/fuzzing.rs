@@ -212,7 +212,10 @@ fn settle(machine: &mut Machine, tasks: &mut Vec<Job>) {
                 Action::Command(task, Command::Plan) => {
                     let parts = [(0..8, false), (8..LEN, true)];
                     let parts = parts.map(|(range, staged)| Part { range, staged }).into();
-                    (task, Progress::Planned { parts, max_staged: 8, is_light: true })
+                    (
+                        task,
+                        Progress::Planned { parts, is_last: true, max_staged: 8, is_light: true },
+                    )
                 }
                 Action::Command(task, Command::Expose(Part { range, staged })) => {
                     let device_type = (!staged).then_some(&*GPU);

@@ -11,8 +11,8 @@ use integration_tests::{
     relay::Relay,
 };
 use tensorlane::{
-    Code, CopyFunction, CopyOptions, DType, DeviceId, DeviceType, Fate, Region, Registry, Result,
-    Tensor, Value, Worker, async_trait, block_on, worker,
+    Bundle, Code, CopyFunction, CopyOptions, DType, DeviceId, DeviceType, Fate, Region, Registry,
+    Result, Tensor, Value, Worker, async_trait, block_on, worker,
 };
 
 /// Two workers, of which only the receiver asks for checksums, if any does.
@@ -71,6 +71,26 @@ fn a_flipped_bit_fails_its_own_receive_and_delivery_whichever_came_first() {
         assert_pattern(after.wait().unwrap(), len, 3);
         assert_eq!(assert_damaged(second.wait()), Some(Fate::NotDelivered));
         first.wait().and(third.wait()).unwrap();
+    }
+}
+
+#[test]
+fn a_flipped_bit_is_not_blamed_on_an_out_that_holds_one_tensor_twice() {
+    for (len, window) in TRANSFER_MODES {
+        let ((a, b, relay), tied) = (relayed(true, window), blank(len));
+        let receive = || b.recv("a", "k").out(Bundle::list([tied.clone(), tied.clone()])).wait();
+        let send = |seeds: [_; 2]| a.send("b", "k", Bundle::list(seeds.map(|it| bytes(len, it))));
+        relay.flip_at(&marker(&bytes(len, 1)), 0);
+        let delivery = send([1, 1]).unwrap();
+        assert_damaged(receive());
+        assert_eq!(assert_damaged(delivery.wait()), Some(Fate::NotDelivered));
+
+        // Members that do differ are refused, and stay for the next receive.
+        let delivery = send([1, 2]).unwrap();
+        assert!(receive().unwrap_err().message().contains("overlaps itself"));
+        let received = b.recv("a", "k").wait().unwrap();
+        assert_pattern(received.tensors().nth(1).unwrap().clone(), len, 2);
+        delivery.wait().unwrap();
     }
 }
 

@@ -12,6 +12,7 @@ mod copies;
 mod custom_transports;
 mod failover;
 mod limits;
+mod many_runs;
 mod memory_cap;
 mod mock_peer;
 mod process_wide;

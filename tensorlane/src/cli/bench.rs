@@ -34,7 +34,7 @@ pub(super) struct Bench {
     /// Use this safetensors file for `weights`, in place of random tensors with GPT-2's shapes
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
-    /// The timed part of each workload, for each contender
+    /// The timed part of each workload, for each transport and baseline
     #[arg(long, default_value = "1.5", value_parser = options::seconds)]
     seconds: Duration,
     /// Also time `ucx_perftest` beside shm and ucx. It listens on every interface while it runs

@@ -14,7 +14,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Backends, Config, Engine, Staging, State};
+use super::{Backends, Config, Engine, SharedState, Staging};
 use crate::{Error, Result, net, protocol::Machine, settings::FOREVER, transport::request_slice};
 
 /// How long closing waits for fences, and then for peers to hear its goodbye.
@@ -84,7 +84,7 @@ impl Engine {
         let settings = Arc::new(config.settings.clone());
         let machine = Machine::new(config.name.clone(), incarnation, settings, Instant::now());
         let engine = Self {
-            state: Mutex::new(State::new(machine)),
+            state: SharedState::new(machine),
             incarnation,
             listening,
             address: config
@@ -140,7 +140,7 @@ impl Engine {
     }
 
     fn export_metrics(&self) {
-        let stats = self.read(|machine| machine.view().stats());
+        let stats = self.state.read(|machine| machine.view().stats());
         stats.iter().for_each(|row| row.export(&self.config.name));
     }
 
@@ -168,12 +168,12 @@ impl Engine {
         self.with(Machine::start_closing);
         let in_time =
             || self.closing.deadline.lock().is_some_and(|deadline| Instant::now() < deadline);
-        while self.read(|machine| machine.view().is_delivering()) && in_time() {
+        while self.state.read(|machine| machine.view().is_delivering()) && in_time() {
             sleep(POLL).await;
         }
         self.with(Machine::fail_everything);
         let give_up = Instant::now() + WIND_DOWN;
-        while self.read(|machine| machine.view().is_busy()) && Instant::now() < give_up {
+        while self.state.read(|machine| machine.view().is_busy()) && Instant::now() < give_up {
             sleep(POLL).await;
         }
     }

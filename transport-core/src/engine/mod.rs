@@ -16,7 +16,6 @@ mod transfer;
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
-use parking_lot::Mutex;
 use tokio::{
     runtime,
     sync::{Notify, watch},
@@ -31,7 +30,7 @@ use self::{
     config::Backends,
     connect::{Dialers, FallbackLog, HandshakeLocks},
     lifecycle::Closing,
-    state::{Deferred, Outputs, State},
+    state::{Deferred, Outputs, SharedState, State},
     transfer::Staging,
 };
 use crate::{
@@ -41,7 +40,7 @@ use crate::{
 
 /// One worker. What changes is in the owners of its tables, whose fields are private.
 struct Engine {
-    state: Mutex<State>,
+    state: SharedState,
     config: Config,
     incarnation: u64,
     listening: SocketAddr,
@@ -74,21 +73,9 @@ impl Engine {
     /// Like [`with`](Self::with), for inputs that also need connections or tasks.
     #[inline]
     fn with_state<R>(self: &Arc<Self>, input: impl FnOnce(&mut State) -> R) -> R {
-        let (result, outputs) = self.feed(input);
+        let (result, outputs) = self.state.feed(None, input);
         self.run(outputs);
         result
-    }
-
-    /// The half of [`with_state`](Self::with_state) that is under the lock.
-    #[inline]
-    fn feed<R>(&self, input: impl FnOnce(&mut State) -> R) -> (R, Outputs) {
-        let mut state = self.state.lock();
-        (input(&mut state), state.finish(None))
-    }
-
-    /// Asks the machine something that changes nothing.
-    fn read<R>(&self, question: impl FnOnce(&Machine) -> R) -> R {
-        question(self.state.lock().machine(Instant::now()))
     }
 
     fn run(self: &Arc<Self>, outputs: Outputs) {

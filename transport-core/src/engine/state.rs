@@ -8,6 +8,7 @@ use std::{
 };
 
 use hashbrown::HashMap;
+use parking_lot::Mutex;
 
 use super::{
     connection::Connection,
@@ -27,6 +28,9 @@ thread_local! {
     static SPARE: Cell<Vec<Effect>> = const { Cell::new(Vec::new()) };
 }
 const MAX_SPARE: usize = 64;
+
+/// The worker's lock. Nothing can change the state without taking the outputs that follow.
+pub struct SharedState(Mutex<State>);
 
 pub struct State {
     machine: Machine,
@@ -56,24 +60,43 @@ pub enum Frames {
     Nowhere,
 }
 
-impl State {
+impl SharedState {
     pub fn new(machine: Machine) -> Self {
-        Self { machine, connections: IdMap::default(), tasks: HashMap::new() }
+        Self(Mutex::new(State { machine, connections: IdMap::default(), tasks: HashMap::new() }))
     }
 
+    /// Gives the state an input. If the caller is a task, its own commands go to the list in `own`.
+    #[inline]
+    pub fn feed<R>(
+        &self,
+        own: Option<(TaskId, &mut VecDeque<Command>)>,
+        input: impl FnOnce(&mut State) -> R,
+    ) -> (R, Outputs) {
+        let mut state = self.0.lock();
+        (input(&mut state), state.finish(own))
+    }
+
+    /// Asks the machine something that changes nothing.
+    pub fn read<R>(&self, question: impl FnOnce(&Machine) -> R) -> R {
+        question(self.0.lock().machine(Instant::now()))
+    }
+
+    pub fn connection(&self, peer: PeerId) -> Option<Arc<Connection>> {
+        self.0.lock().connections.get(&peer).cloned()
+    }
+
+    /// Up to `limit` of them.
+    pub fn connections<List: FromIterator<Arc<Connection>>>(&self, limit: usize) -> List {
+        self.0.lock().connections.values().take(limit).cloned().collect()
+    }
+}
+
+impl State {
     /// The machine, which has been told the time.
     #[inline]
     pub fn machine(&mut self, now: Instant) -> &mut Machine {
         self.machine.set_time(now);
         &mut self.machine
-    }
-
-    pub fn connection(&self, peer: PeerId) -> Option<&Arc<Connection>> {
-        self.connections.get(&peer)
-    }
-
-    pub fn connections(&self) -> impl Iterator<Item = &Arc<Connection>> {
-        self.connections.values()
     }
 
     /// With a live connection this reads no clock, and writes the frame before anything else.
@@ -121,10 +144,9 @@ impl State {
         self.tasks.remove(&task);
     }
 
-    /// Ends a batch of inputs: writes the new frames, and takes the machine's actions. Commands for
-    /// the task in `own` go to its list, since that task is the caller.
+    /// Ends a batch of inputs: writes the new frames, and takes the machine's actions.
     #[inline]
-    pub fn finish(&mut self, own: Option<(TaskId, &mut VecDeque<Command>)>) -> Outputs {
+    fn finish(&mut self, own: Option<(TaskId, &mut VecDeque<Command>)>) -> Outputs {
         let Self { machine, connections, .. } = self;
         machine.flush(|peer, journal, urgent| {
             connections.get(&peer).into_iter().for_each(|it| it.write(journal, urgent))

@@ -1,4 +1,4 @@
-//! Two rules of the design that the compiler does not hold by itself, checked on the source text.
+//! Rules of the design that the compiler does not hold by itself, checked on the source text.
 
 use std::{fs, path::Path};
 
@@ -61,5 +61,24 @@ fn only_plain_messages_have_fields_that_other_files_can_reach() {
             current = current.filter(|_| name.is_none() || line.ends_with('{'));
         }
     }
+    assert_eq!(found, [""; 0]);
+}
+
+/// A private field of a struct in a `mod.rs` is open to every file of its folder.
+#[test]
+fn a_struct_that_a_folder_shares_holds_only_owners_and_no_table_or_flag() {
+    let tables = ["Vec", "Map<", "Set<", "Mutex<", "Cell<", "Atomic", "Option<", ": bool"];
+    let (mut fields, mut found) = (0, Vec::new());
+    for (path, lines) in [sources("protocol"), sources("engine")].concat() {
+        let mut is_field = false;
+        for line in lines.iter().filter(|_| path.ends_with("mod.rs")) {
+            is_field = (is_field || line.contains("struct ")) && line != "}";
+            fields += usize::from(is_field);
+            if is_field && tables.iter().any(|table| line.contains(table)) {
+                found.push(format!("{path}: {line}"));
+            }
+        }
+    }
+    assert!(fields > 10, "only {fields} fields were found");
     assert_eq!(found, [""; 0]);
 }

@@ -72,7 +72,7 @@ pub trait RemoteRendezvous: Send + Sync {
     fn send(&self, key: &Key, value: Value) -> Result<Delivery>;
 
     /// Like [`send`](Self::send), but the delivery fails with `DeadlineExceeded` unless a receive
-    /// has taken the value within `timeout`.
+    /// has taken the value within `timeout`. A mapped receive must also have dropped its views by then.
     ///
     /// Prefer this to [`Delivery::timeout`], which a wrapper cannot see and a
     /// [manual](Delivery::manual) delivery does not enforce.

@@ -41,7 +41,7 @@ struct Allocation {
     borrows: Borrows,
     counts: Counts,
     // Declared before `owner`, so that registrations end before the memory is freed.
-    attachments: Mutex<Vec<(u64, Arc<dyn Any + Send + Sync>)>>,
+    attachments: Mutex<Vec<Attachment>>,
     owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -295,13 +295,24 @@ impl Buffer {
         create: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
         let mut attachments = self.0.attachments.lock();
-        let mut candidates = attachments.iter().filter(|(taken, _)| *taken == slot);
-        if let Some(found) = candidates.find_map(|(_, any)| Arc::clone(any).downcast().ok()) {
+        if let Some(found) = find_attachment(&attachments, slot) {
             return Ok(found);
         }
         let created = Arc::new(create()?);
         attachments.push((slot, created.clone()));
         Ok(created)
+    }
+
+    /// Like [`attachment`](Self::attachment), but it makes none.
+    pub(crate) fn existing_attachment<T: Any + Send + Sync>(&self, slot: u64) -> Option<Arc<T>> {
+        find_attachment(&self.0.attachments.lock(), slot)
+    }
+
+    /// Drops the attachments of type `T` that are `obsolete`.
+    pub(crate) fn prune_attachments<T: Any>(&self, obsolete: impl Fn(&T) -> bool) {
+        let is_obsolete = |(_, any): &mut Attachment| any.downcast_ref().is_some_and(&obsolete);
+        // Dropped after the lock is released.
+        let _pruned = Vec::from_iter(self.0.attachments.lock().extract_if(.., is_obsolete));
     }
 
     pub(super) fn is_volatile(&self) -> bool {
@@ -322,6 +333,14 @@ impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} bytes on {})", self.len(), self.device())
     }
+}
+
+/// A value and its slot.
+type Attachment = (u64, Arc<dyn Any + Send + Sync>);
+
+fn find_attachment<T: Any + Send + Sync>(all: &[Attachment], slot: u64) -> Option<Arc<T>> {
+    let mut candidates = all.iter().filter(|(taken, _)| *taken == slot);
+    candidates.find_map(|(_, any)| Arc::clone(any).downcast().ok())
 }
 
 /// The start of `len` positions in the upper half of the address space, which no process has.

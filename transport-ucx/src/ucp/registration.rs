@@ -105,10 +105,13 @@ impl Registrar {
     fn register_whole(&self, buffer: &Buffer, is_pool: bool) -> Result<Registration> {
         let mut request = RegistrationRequest::whole(buffer);
         (request.is_pool, request.is_forced) = (is_pool, is_pool);
-        let map = |addresses| MemoryHandle::new(&self.context, buffer, addresses);
-        let registration = self.cache.find_or_register(&request, |_| true, map);
-        self.has_failed(buffer)?.0.store(registration.is_err(), Relaxed);
-        registration
+        // Only UCX's own refusal is remembered. The cache's passes when other memory is let go.
+        let map = |addresses| {
+            let mapped = MemoryHandle::new(&self.context, buffer, addresses);
+            self.has_failed(buffer)?.0.store(mapped.is_err(), Relaxed);
+            mapped
+        };
+        self.cache.find_or_register(&request, |_| true, map)
     }
 
     fn has_failed(&self, buffer: &Buffer) -> Result<Arc<HasFailed>> {

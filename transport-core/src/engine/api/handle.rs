@@ -157,8 +157,7 @@ impl<T> Handle<T> {
                 }
             }
             Frames::OnAnyConnection => {
-                let all: SmallVec<[_; MAX_SPUN + 1]> =
-                    engine.state.lock().connections().take(MAX_SPUN + 1).cloned().collect();
+                let all: SmallVec<[_; MAX_SPUN + 1]> = engine.state.connections(MAX_SPUN + 1);
                 if all.len() <= MAX_SPUN {
                     spin(engine, &all, &self.slot, may_block);
                 }

@@ -117,7 +117,7 @@ impl Worker {
 
     /// The peers that were added or are connected, in order.
     pub fn peers(&self) -> Vec<WorkerName> {
-        self.engine().read(|machine| machine.view().peer_names())
+        self.engine().state.read(|machine| machine.view().peer_names())
     }
 
     /// Uses only these transports with one peer, best first, in place of the worker's own list.
@@ -292,7 +292,7 @@ impl Worker {
     /// # Errors
     /// A connected transport's, if it refuses the memory.
     pub fn register(&self, pool: &Tensor) -> Result<()> {
-        let connections: Vec<_> = self.engine().state.lock().connections().cloned().collect();
+        let connections: Vec<_> = self.engine().state.connections(usize::MAX);
         pool.buffer().mark_registered();
         let paths = connections.iter().flat_map(|connection| connection.paths().all());
         let reaching = paths.filter(|path| path.reaches_type(pool.device().device_type()));
@@ -327,7 +327,7 @@ impl Worker {
             Receive::new(engine, 0, Key::between(&peer, self.name(), "route"), Wanted::Link, done)
                 .await?;
             let id = engine.with(|machine| machine.peer_id(&peer));
-            if let Some(connection) = engine.state.lock().connection(id) {
+            if let Some(connection) = engine.state.connection(id) {
                 return Ok(connection
                     .paths()
                     .route(&[src, dst].map(|end| end.device_type().clone())));
@@ -337,12 +337,12 @@ impl Worker {
 
     /// Counters for each peer and transport that has seen any work.
     pub fn stats(&self) -> Vec<Stats> {
-        self.engine().read(|machine| machine.view().stats())
+        self.engine().state.read(|machine| machine.view().stats())
     }
 
     /// Every key that is waiting here, oldest first.
     pub fn pending(&self) -> Vec<PendingKey> {
-        self.engine().read(|machine| machine.view().pending())
+        self.engine().state.read(|machine| machine.view().pending())
     }
 
     /// Refuses new work at once, waits out pending deliveries for `timeout` or else the `linger`
@@ -359,7 +359,7 @@ impl Worker {
         engine.close(timeout);
         async move {
             let _ = engine.closed.subscribe().wait_for(|closed| *closed).await;
-            match engine.read(|machine| machine.view().cut_short()) {
+            match engine.state.read(|machine| machine.view().cut_short()) {
                 0 => Ok(()),
                 count => Err(Error::new(
                     Code::DeadlineExceeded,

@@ -134,7 +134,7 @@ impl Engine {
     }
 
     fn dial_order(&self, peer: PeerId) -> Option<DialOrder> {
-        self.dialers.remove_unless(peer, || self.read(|machine| machine.dial_order(peer)))
+        self.dialers.remove_unless(peer, || self.state.read(|machine| machine.dial_order(peer)))
     }
 
     async fn keep_dialling(self: Arc<Self>, peer: PeerId, notifier: Arc<Notify>) {
@@ -153,7 +153,7 @@ impl Engine {
             let readdressed = async {
                 loop {
                     notifier.notified().await;
-                    let now = self.read(|machine| machine.dial_order(peer));
+                    let now = self.state.read(|machine| machine.dial_order(peer));
                     if now.is_some_and(|now| now.address != order.address) {
                         break;
                     }
@@ -254,7 +254,7 @@ impl Engine {
     /// Dials a worker whose name is not known, until the connect limit.
     pub(in crate::engine) async fn connect(self: &Arc<Self>, address: &str) -> Result<WorkerName> {
         net::check_address(address)?;
-        self.read(|machine| machine.view().check_open())?;
+        self.state.read(|machine| machine.view().check_open())?;
         let (engine, address, limit) =
             (self.clone(), address.to_owned(), self.config.settings.connect_limit);
         let task = self.control.spawn(async move {

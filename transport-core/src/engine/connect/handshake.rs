@@ -173,7 +173,7 @@ impl Engine {
         encrypt: bool,
     ) -> Result<Option<Paths>> {
         let peer = self.with(|machine| machine.peer_id(name));
-        let closed = self.state.lock().connection(peer).map(|connection| connection.closed());
+        let closed = self.state.connection(peer).map(|connection| connection.closed());
         // Replacing a lost link is urgent, and has to wait for this handshake's lock.
         let lost = || Error::unavailable("the link was lost during a retry");
         let choosing = self.choose(channel, name, lists, encrypt, Occasion::Retry);

@@ -186,8 +186,9 @@ impl Connection {
         let (bytes, hurry) =
             (&inbox.bytes[..inbox.filled], !resuming && self.poll_mode.is_periodic());
         let now = now.unwrap_or_else(Instant::now);
-        let (handled, outputs) =
-            engine.feed(|state| state.machine(now).ingest(self.peer, self.epoch, bytes, hurry));
+        let (handled, outputs) = engine
+            .state
+            .feed(None, |state| state.machine(now).ingest(self.peer, self.epoch, bytes, hurry));
         inbox.unhandled = hurry && handled < bytes.len();
         inbox.consume(handled);
         drop(guard);

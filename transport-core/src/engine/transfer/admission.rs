@@ -2,9 +2,14 @@
 
 use super::steps::Transfer;
 use crate::{
-    DeviceType, Error, Region, Result, engine::connection::Side, protocol::Part,
+    DeviceType, Error, Region, Result,
+    engine::connection::Side,
+    protocol::{PARTS_IN_FLIGHT, Part, Progress},
     transport::MemoryManager,
 };
+
+/// The most runs of a destination that a prefetch exposes before its value is announced.
+const MAX_PREFETCHED_RUNS: usize = 16;
 
 impl Transfer<'_> {
     /// Decides on each stretch of `region`. With `only`, memory of any other type is staged.
@@ -96,6 +101,29 @@ impl Transfer<'_> {
     /// The most bytes that are staged at a time.
     pub(super) fn max_staged(&self, memory: &dyn MemoryManager) -> usize {
         self.engine().staging.slot().min(memory.max_staged().max(1))
+    }
+}
+
+/// Cuts the memory of an exposing half into parts as they are needed. That walks every run, which
+/// for a whole strided tensor would take seconds, and could not be cancelled.
+pub struct Planner {
+    parts: Box<dyn Iterator<Item = Part> + Send>,
+    len: usize,
+    is_light: bool,
+}
+
+impl Planner {
+    pub fn new(region: &Region, plan: Vec<Part>, max_runs: usize) -> Self {
+        let is_light = plan.iter().all(|part| !part.staged)
+            && region.list_runs().nth(MAX_PREFETCHED_RUNS).is_none();
+        let parts = cut(region, plan, (max_runs, usize::MAX)).map(|(part, _)| part);
+        Self { parts: Box::new(parts), len: region.len(), is_light }
+    }
+
+    pub fn next_parts(&mut self, max_staged: usize) -> Progress<'static> {
+        let parts = Vec::from_iter(self.parts.by_ref().take(PARTS_IN_FLIGHT));
+        let is_last = parts.last().is_none_or(|last| last.range.end == self.len);
+        Progress::Planned { parts, is_last, max_staged, is_light: self.is_light }
     }
 }
 

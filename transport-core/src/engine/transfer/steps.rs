@@ -22,7 +22,10 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{admission::cut, staging::Staged};
+use super::{
+    admission::{Planner, cut},
+    staging::Staged,
+};
 use crate::{
     Buffer, Code, DeviceType, Error, Region, Result,
     engine::{
@@ -32,9 +35,6 @@ use crate::{
     protocol::{Answer, Command, PARTS_IN_FLIGHT, Part, Progress, TaskId, Work},
     transport::{MemoryManager, Pushed},
 };
-
-/// The most runs of a destination that a prefetch exposes before its value is announced.
-const MAX_PREFETCHED_RUNS: usize = 16;
 
 /// The driver's side of one half of a transfer.
 pub struct Transfer<'a> {
@@ -55,7 +55,8 @@ pub struct Transfer<'a> {
 /// What a transfer works on.
 #[derive(Clone, Copy)]
 enum Memory<'a> {
-    Region(&'a Region),
+    /// With what is left of its plan, once that has been begun.
+    Region(&'a Region, &'a Mutex<Option<Planner>>),
     /// The lengths of the buffers that are to be mapped, and where those go.
     Mapped(&'a [usize], &'a Mutex<Vec<Buffer>>),
 }
@@ -110,7 +111,7 @@ impl<'a> Transfer<'a> {
 
     /// For a source, ends once it will not be read again; for a destination, once it is full.
     pub(super) async fn run(&self, region: Region) -> Result<()> {
-        self.follow_commands(region.len(), Memory::Region(&region)).await
+        self.follow_commands(region.len(), Memory::Region(&region, &Mutex::default())).await
     }
 
     /// The receiving half of a mapped receive: one buffer for each of `lens`.
@@ -122,16 +123,17 @@ impl<'a> Transfer<'a> {
     }
 
     fn report(&self, progress: Progress<'_>) {
-        let (now, mut state) = (Instant::now(), self.engine.state.lock());
-        state.machine(now).progress(self.task, progress);
-        let outputs = state.finish(Some((self.task, &mut self.own_commands.lock())));
-        drop(state);
+        let now = Instant::now();
+        let ((), outputs) =
+            self.engine.state.feed(Some((self.task, &mut self.own_commands.lock())), |state| {
+                state.machine(now).progress(self.task, progress)
+            });
         self.engine.run(outputs);
     }
 
     async fn follow_commands(&self, len: usize, memory: Memory<'_>) -> Result<()> {
         let reaches = |path: &Path| match memory {
-            Memory::Region(region) => path.reaches(region),
+            Memory::Region(region, _) => path.reaches(region),
             Memory::Mapped(..) => true,
         };
         let reaches = self.connection.paths().all().iter().map(reaches).collect();
@@ -182,10 +184,10 @@ impl<'a> Transfer<'a> {
     ) -> Result<BoxFuture<'s, Result<()>>> {
         Ok(
             match (command, memory, self.path().memory()) {
-                (Command::Plan, Memory::Region(region), Some(bulk)) => {
-                    self.make_plan(bulk, region).boxed()
+                (Command::Plan, Memory::Region(region, planner), Some(bulk)) => {
+                    self.plan_next(bulk, region, planner).boxed()
                 }
-                (Command::Expose(part), Memory::Region(region), Some(bulk)) => {
+                (Command::Expose(part), Memory::Region(region, _), Some(bulk)) => {
                     let (sender, answer) = oneshot::channel();
                     exposed.retain(|(_, it)| !it.is_closed());
                     exposed.push((part.range.start, sender));
@@ -193,7 +195,7 @@ impl<'a> Transfer<'a> {
                 }
                 (
                     Command::Move { range, descriptor, device_type },
-                    Memory::Region(region),
+                    Memory::Region(region, _),
                     Some(bulk),
                 ) => async move {
                     self.move_part(bulk, region, range, (&descriptor, &device_type)).await
@@ -208,10 +210,10 @@ impl<'a> Transfer<'a> {
                     }
                     .boxed()
                 }
-                (Command::Read(range), Memory::Region(region), _) => {
+                (Command::Read(range), Memory::Region(region, _), _) => {
                     self.read(region.slice(range)).boxed()
                 }
-                (Command::Write(offset, bytes), Memory::Region(region), _) => async move {
+                (Command::Write(offset, bytes), Memory::Region(region, _), _) => async move {
                     self.write(region.slice(offset..offset + bytes.len()), &bytes).await
                 }
                 .boxed(),
@@ -244,13 +246,20 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    async fn make_plan(&self, bulk: &dyn MemoryManager, region: &Region) -> Result<()> {
-        let plan = self.plan(bulk, region, None).await;
-        let is_light = plan.iter().all(|part| !part.staged)
-            && region.list_runs().nth(MAX_PREFETCHED_RUNS).is_none();
-        let parts =
-            cut(region, plan, (bulk.max_runs(), usize::MAX)).map(|(part, _)| part).collect();
-        self.report(Progress::Planned { parts, max_staged: self.max_staged(bulk), is_light });
+    async fn plan_next(
+        &self,
+        bulk: &dyn MemoryManager,
+        region: &Region,
+        planner: &Mutex<Option<Planner>>,
+    ) -> Result<()> {
+        let begun = planner.lock().take();
+        let mut rest = match begun {
+            Some(rest) => rest,
+            None => Planner::new(region, self.plan(bulk, region, None).await, bulk.max_runs()),
+        };
+        let progress = rest.next_parts(self.max_staged(bulk));
+        *planner.lock() = Some(rest);
+        self.report(progress);
         Ok(())
     }
 

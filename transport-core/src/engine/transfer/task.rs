@@ -114,7 +114,7 @@ async fn receive(
             return end_receive(&engine, id, Err(no_connection()), Work::default());
         }
     };
-    let (fences, writing, checksum, is_unwritable) = Default::default();
+    let (fences, writing, checksum, misfit, is_unwritable) = Default::default();
     let mut receiver = Receiver {
         engine: &engine,
         origin,
@@ -123,6 +123,7 @@ async fn receive(
         fences,
         writing,
         checksum,
+        misfit,
         is_unwritable,
     };
     let work = async {
@@ -137,11 +138,11 @@ async fn receive(
         }
     };
     let result = until_stopped(&stopped, work.instrument(span)).await;
-    let Receiver { origin, fences, writing, checksum, is_unwritable, .. } = receiver;
+    let Receiver { origin, fences, writing, checksum, misfit, is_unwritable, .. } = receiver;
     futures::future::join_all(fences).await;
     let mut work =
         if let Origin::Peer(transfer) = &origin { transfer.work() } else { Work::default() };
-    work.checksum = checksum;
+    (work.checksum, work.misfit) = (checksum, misfit);
     let may_leak = !is_unwritable
         && matches!((&origin, &destination), (Origin::Peer(_), Destination::Given(it)) if !it.is_source());
     for (value, fence) in writing {
@@ -172,6 +173,7 @@ struct Receiver<'a> {
     fences: Vec<Fence>,
     writing: Vec<(Value, Fence)>,
     checksum: Option<u32>,
+    misfit: Option<Error>,
     /// Whether the transport has found that it cannot write to the memory, so that we must not try.
     is_unwritable: bool,
 }
@@ -209,7 +211,14 @@ impl Receiver<'_> {
             _ => {}
         }
         self.fill(&fitting.landing, form).await?;
-        fitting.check(out)?;
+        match (fitting.check(out), &self.origin) {
+            // The bytes may be damaged, or their source taken back, and then `out` is not at fault.
+            (Err(misfit), Origin::Peer(_)) => {
+                self.misfit = Some(misfit);
+                return Ok(out.clone());
+            }
+            (checked, _) => checked?,
+        }
         for (from, to) in fitting.copies {
             let (from, to) = (self.read(from.into()).await?, self.write(to.into()).await?);
             self.engine.config.copies.copy(from, to, Default::default()).await?;

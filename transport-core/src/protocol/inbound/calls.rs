@@ -33,7 +33,7 @@ impl Inbound {
         };
         // Most receives have nothing to check when they bind, and nothing to do but wait.
         let is_plain = keyed && step == 0 && key.incarnation().is_none();
-        let busy_key = (has_queued || keyed && self.prefetches).then(|| key.clone());
+        let busy_key = (has_queued || keyed && self.transfers.can_prefetch()).then(|| key.clone());
         let (kind, slot) = (if keyed { "recv" } else { "fetch" }, Some(started.slot.clone()));
         let operation = Operation::new(started.id, kind, (step, key), peer, slot);
         self.receives.insert(id, Receive::new(id, operation, wanted, Target::new(out, placement)));

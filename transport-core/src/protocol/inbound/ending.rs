@@ -129,7 +129,7 @@ impl Inbound {
     /// No receive is taking a value of `peer` on this key any more.
     fn free_key(&mut self, peer: PeerId, step: u64, edge: Box<str>) {
         self.queues.entry(step, &edge).end_taking(peer);
-        self.pending_matches.push_back(Rematch::Edge((peer, step, edge)));
+        self.pending_matches.push(Rematch::Edge((peer, step, edge)));
     }
 
     /// Fails a receive that has neither a value nor a task.
@@ -142,7 +142,7 @@ impl Inbound {
             self.queues.prune(step, key.edge());
             // It may have held up receives that could take what it could not.
             if let Some(peer) = operation.peer().filter(|_| key.incarnation().is_some()) {
-                self.pending_matches.push_back(Rematch::Edge((peer, step, key.edge().into())));
+                self.pending_matches.push(Rematch::Edge((peer, step, key.edge().into())));
             }
         } else if let Some(peer) = operation.peer()
             && cx.peers.is_bound(peer, operation.id())
@@ -212,7 +212,7 @@ impl Inbound {
                 let queue = self.queues.entry(place.step, receive.operation().key().edge());
                 queue.add_waiter(receive.waiter());
                 self.receives.insert(id, receive);
-                self.pending_matches.push_back(Rematch::AnySender(id));
+                self.pending_matches.push(Rematch::AnySender(id));
             }
         }
         discard_reason
@@ -235,8 +235,9 @@ impl Inbound {
             self.queues.entry(step, &edge).dequeue(peer, id);
             self.queues.prune(step, &edge);
             // Receives that have passed it over may take what is behind it.
-            self.pending_matches
-                .extend(was_passed_over.then_some(Rematch::Edge((peer, step, edge))));
+            if was_passed_over {
+                self.pending_matches.push(Rematch::Edge((peer, step, edge)));
+            }
         }
     }
 

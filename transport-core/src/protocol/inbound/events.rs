@@ -84,8 +84,7 @@ impl Inbound {
 
     /// Transfers that have waited for a link start now.
     pub fn on_linked(&mut self, cx: &mut Context, peer: PeerId) {
-        let paths = cx.peers.session(peer).and_then(|session| session.paths()?.first().copied());
-        self.prefetches |= paths.is_some_and(|path| path.exposes_ahead);
+        self.transfers.on_linked(cx, peer);
         self.receiving_from(peer).into_iter().for_each(|id| self.step(cx, id, None));
         self.match_pending(cx);
     }
@@ -134,7 +133,7 @@ impl Inbound {
         let (step, edge) = (receive.operation().step(), receive.operation().key().edge());
         let stays = self.queues.get(step, edge).is_some_and(|it| it.queued(peer).next().is_some());
         if stays {
-            self.pending_matches.push_back(Rematch::Edge((peer, step, edge.into())));
+            self.pending_matches.push(Rematch::Edge((peer, step, edge.into())));
             receive.sever(before, error);
         }
         stays
@@ -170,7 +169,7 @@ impl Inbound {
                 self.step(cx, id, None);
             }
         }
-        self.pending_matches.extend(passed_over.into_iter().map(Rematch::Edge));
+        passed_over.into_iter().for_each(|edge| self.pending_matches.push(Rematch::Edge(edge)));
         self.match_pending(cx);
         self.watch.next_tick(cx.env.now())
     }

@@ -1,5 +1,7 @@
 //! Pairing waiting receives with values.
 
+use std::collections::VecDeque;
+
 use super::{
     Inbound, Wanted,
     any_peer::{Edge, senders_in_turn},
@@ -22,11 +24,27 @@ pub enum Rematch {
     AnySender(ReceiveId),
 }
 
+/// Keys on which a pairing may have become possible. Whatever ends a receive can only add to this,
+/// and each input empties it before it returns, so matching never calls itself.
+#[derive(Default)]
+pub struct PendingMatches(VecDeque<Rematch>);
+
+impl PendingMatches {
+    pub fn push(&mut self, rematch: Rematch) {
+        self.0.push_back(rematch);
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 impl Inbound {
     /// Makes every pairing that has become possible. Each input ends with this.
     #[inline]
     pub(super) fn match_pending(&mut self, cx: &mut Context) {
-        while let Some(rematch) = self.pending_matches.pop_front() {
+        while let Some(rematch) = self.pending_matches.0.pop_front() {
             match rematch {
                 Rematch::Edge((peer, step, edge)) => {
                     self.match_sender(cx, peer, step, &edge);
@@ -126,7 +144,7 @@ impl Inbound {
     /// and nothing has arrived on it.
     #[inline]
     pub(super) fn prefetch(&mut self, cx: &mut Context, peer: PeerId, step: u64, edge: &str) {
-        if self.prefetches
+        if self.transfers.can_prefetch()
             && let Some(queue) = self.queues.get(step, edge)
             && let Some((_, id)) = queue.next_waiter(peer)
             && queue.queued(peer).next().is_none()

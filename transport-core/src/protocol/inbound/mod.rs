@@ -25,14 +25,12 @@ mod receives;
 mod taking;
 mod target;
 
-use std::collections::VecDeque;
-
 pub use self::{
     announcement::{Announcement, check_edge},
     target::{ReceiveRequest, Wanted},
 };
 use self::{
-    any_peer::SenderWatch, arrivals::Arrivals, matching::Rematch, queues::KeyQueues,
+    any_peer::SenderWatch, arrivals::Arrivals, matching::PendingMatches, queues::KeyQueues,
     receives::Receives,
 };
 use super::{operation::Operation, outcome::Place, transfer::ReceivingTransfers};
@@ -45,11 +43,7 @@ pub struct Inbound {
     queues: KeyQueues,
     transfers: ReceivingTransfers,
     watch: SenderWatch,
-    /// Keys on which a pairing may have become possible. Whatever ends a receive only adds to this,
-    /// and each input empties it before it returns, so matching never calls itself.
-    pending_matches: VecDeque<Rematch>,
-    /// Whether any link has ever prefetched. Until one has, no receive looks for the chance.
-    prefetches: bool,
+    pending_matches: PendingMatches,
 }
 
 impl Inbound {

@@ -51,6 +51,8 @@ pub struct Task {
     is_ready: bool,
     is_stopped: bool,
     commands: Vec<Command>,
+    /// The parts that it has yet to report, and whether the value is light.
+    plan: Option<(Vec<Part>, bool)>,
     /// Its open exposures, each with whether it is staged.
     exposed: Vec<(Ticket, bool)>,
     lent: Vec<Ticket>,
@@ -85,6 +87,7 @@ impl Task {
             is_ready: false,
             is_stopped: false,
             commands,
+            plan: None,
             exposed,
             lent,
             moves,
@@ -253,16 +256,23 @@ impl Task {
         self.moves[range].iter_mut().for_each(|moves| *moves += 1);
     }
 
-    /// One part that is not staged, or two or three of any kind.
-    fn plan(&self, Surroundings { machine, random, .. }: &mut Surroundings<'_>) {
-        let (len, count) = (self.moves.len(), [1, 1, 1, 2, 3][random.pick(5)]);
-        let part = |at| Part {
-            range: at * len / count..(at + 1) * len / count,
-            staged: count > 1 && random.one_in(3),
-        };
-        let parts = Vec::from_iter((0..count).map(part));
-        let is_light = parts.iter().all(|part| !part.staged);
-        machine.progress(self.id(), Progress::Planned { parts, max_staged: SLOT, is_light });
+    /// In all, one part that is not staged, or a few of any kind. It reports some of them.
+    fn plan(&mut self, Surroundings { machine, random, .. }: &mut Surroundings<'_>) {
+        let (id, len) = (self.id(), self.moves.len());
+        let (unplanned, is_light) = self.plan.get_or_insert_with(|| {
+            let count = [1, 1, 1, 1, 1, 1, 2, 2, 3, 6][random.pick(10)].min(len);
+            let part = |at| Part {
+                range: at * len / count..(at + 1) * len / count,
+                staged: count > 1 && random.one_in(3),
+            };
+            let parts = Vec::from_iter((0..count).map(part));
+            let is_light = parts.iter().all(|part| !part.staged);
+            (parts, is_light)
+        });
+        assert!(!unplanned.is_empty(), "it was told to plan past its end");
+        let parts = unplanned.drain(..=random.pick(unplanned.len())).collect();
+        let (is_last, is_light) = (unplanned.is_empty(), *is_light);
+        machine.progress(id, Progress::Planned { parts, is_last, max_staged: SLOT, is_light });
     }
 
     fn release(&mut self, around: &mut Surroundings<'_>, at: usize, has_moved: bool) {

@@ -14,16 +14,26 @@ use crate::{
 pub const PARTS_IN_FLIGHT: usize = 4;
 
 pub struct Exposer {
-    /// `None` while the task is making it.
-    plan: Option<Plan>,
+    plan: Plan,
     open: SmallVec<[(Range<usize>, Stage); PARTS_IN_FLIGHT]>,
 }
 
+/// A value can have millions of parts, so the task plans only a few at a time.
 struct Plan {
     /// The parts that have yet to be exposed.
     parts: VecDeque<Part>,
+    rest: Rest,
     max_staged: usize,
     is_light: bool,
+}
+
+/// The bytes after those that have been planned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rest {
+    Unplanned,
+    /// The task is planning some of them.
+    Planning,
+    None,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,7 +63,8 @@ impl Plan {
 impl Exposer {
     pub fn new(port: &mut Port<'_>) -> Self {
         port.command(Command::Plan);
-        Self { plan: None, open: SmallVec::new() }
+        let (parts, rest) = (VecDeque::new(), Rest::Planning);
+        Self { plan: Plan { parts, rest, max_staged: 1, is_light: false }, open: SmallVec::new() }
     }
 
     fn find(&self, offset: usize) -> Option<usize> {
@@ -62,9 +73,13 @@ impl Exposer {
 
     pub fn on_progress(&mut self, port: &mut Port<'_>, progress: Progress<'_>) -> Result<()> {
         match progress {
-            Progress::Planned { parts, max_staged, is_light } => {
-                let max_staged = max_staged.max(1);
-                self.plan = Some(Plan { parts: parts.into(), max_staged, is_light });
+            Progress::Planned { parts, is_last, max_staged, is_light }
+                if self.plan.rest == Rest::Planning =>
+            {
+                let plan = &mut self.plan;
+                plan.parts.extend(parts);
+                plan.rest = if is_last { Rest::None } else { Rest::Unplanned };
+                (plan.max_staged, plan.is_light) = (max_staged.max(1), is_light);
                 Ok(())
             }
             Progress::Exposed { offset, device_type, descriptor } => {
@@ -77,10 +92,8 @@ impl Exposer {
             }
             Progress::Released { offset } => {
                 let at = self.find(offset).ok_or_else(unrequested)?;
-                if let ((range, Stage::Refused), Some(plan)) =
-                    (self.open.remove(at), &mut self.plan)
-                {
-                    plan.parts.push_back(Part { range, staged: true });
+                if let (range, Stage::Refused) = self.open.remove(at) {
+                    self.plan.parts.push_back(Part { range, staged: true });
                 }
                 Ok(())
             }
@@ -116,18 +129,23 @@ impl Exposer {
     /// Exposes what there is room for, and says whether all bytes have moved.
     pub fn advance(&mut self, port: &mut Port<'_>, is_prefetch: bool) -> Result<bool> {
         // The value of a prefetch may never come, so it holds nothing that others could wait for.
-        let Some(plan) = self.plan.as_mut().filter(|plan| plan.is_light || !is_prefetch) else {
+        if is_prefetch && !self.plan.is_light {
             return Ok(false);
-        };
+        }
         while self.open.len() < PARTS_IN_FLIGHT
-            && let Some(part) = plan.next()
+            && let Some(part) = self.plan.next()
         {
             self.open.push((part.range.clone(), Stage::Exposing));
             port.command(Command::Expose(part));
         }
-        if self.open.is_empty() && !port.is_sender() {
+        if self.plan.parts.is_empty() && self.plan.rest == Rest::Unplanned {
+            self.plan.rest = Rest::Planning;
+            port.command(Command::Plan);
+        }
+        let is_done = self.open.is_empty() && self.plan.rest == Rest::None;
+        if is_done && !port.is_sender() {
             port.send(&BulkMessage::Arrived)?;
         }
-        Ok(self.open.is_empty())
+        Ok(is_done)
     }
 }

@@ -26,6 +26,7 @@ pub struct ReceivingTransfers {
     table: IdMap<TransferId, Transfer>,
     /// Those whose values have not been announced, with the bytes allocated for each.
     prefetches: IdMap<TransferId, usize>,
+    can_prefetch: bool,
 }
 
 struct Transfer {
@@ -109,6 +110,16 @@ impl ReceivingTransfers {
         {
             session.send(&mut cx.env, &Frame::Pull { id: send, transfer, epoch });
         }
+    }
+
+    pub fn on_linked(&mut self, cx: &mut Context, peer: PeerId) {
+        let path = cx.peers.session(peer).and_then(|session| session.paths()?.first().copied());
+        self.can_prefetch |= path.is_some_and(|path| path.exposes_ahead);
+    }
+
+    /// Whether any link so far has allowed a prefetch. Until one has, no receive looks for the chance.
+    pub fn can_prefetch(&self) -> bool {
+        self.can_prefetch
     }
 
     /// Whether another prefetch may allocate this many bytes.
@@ -272,12 +283,14 @@ impl ReceivingTransfers {
 }
 
 impl Confirmation {
-    fn complete(self, env: &mut Env, receive: ReceiveId, value: Value, work: Work) -> Ended {
-        let outcome = if self.checksum == work.checksum {
-            TransferOutcome::Complete(value)
-        } else {
-            env.release(value);
-            TransferOutcome::Failed(mismatch("the value"))
+    fn complete(self, env: &mut Env, receive: ReceiveId, value: Value, mut work: Work) -> Ended {
+        let damage = (self.checksum != work.checksum).then(|| mismatch("the value"));
+        let outcome = match damage.or(work.misfit.take()) {
+            None => TransferOutcome::Complete(value),
+            Some(error) => {
+                env.release(value);
+                TransferOutcome::Failed(error)
+            }
         };
         Ended { receive, outcome, work }
     }

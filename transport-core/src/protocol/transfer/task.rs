@@ -94,7 +94,7 @@ pub struct Part {
 pub enum Command {
     /// Use this path of the link, and not the first.
     UsePath(usize),
-    /// Divide the value into parts. Report [`Progress::Planned`].
+    /// Divide the next bytes of the value into a few parts. Report [`Progress::Planned`].
     Plan,
     /// Let the peer reach this part, and report [`Progress::Exposed`]. Once a destination is full,
     /// or `Release` comes, take it back and report [`Progress::Released`].
@@ -130,9 +130,10 @@ pub enum Progress<'a> {
         slot: usize,
     },
     /// The transport takes each part that is not staged as one exposure. Staged ones are yet to be
-    /// cut to `max_staged`. The plan `is_light` if exposing it holds nothing that others wait for.
+    /// cut to `max_staged`. The value `is_light` if exposing it holds nothing that others wait for.
     Planned {
         parts: Vec<Part>,
+        is_last: bool,
         max_staged: usize,
         is_light: bool,
     },
@@ -178,6 +179,8 @@ pub struct Work {
     pub staged_bytes: u64,
     /// The CRC-32 of this end's memory, if the job was checked.
     pub checksum: Option<u32>,
+    /// Why `out` cannot hold the bytes that have landed. That counts only once they are confirmed.
+    pub misfit: Option<Error>,
     /// For a receive into `out`: where its bytes went, and a sample for its [`Landing`].
     pub written: Vec<Written>,
     pub sample: Option<u32>,

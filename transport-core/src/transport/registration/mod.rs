@@ -149,9 +149,11 @@ impl<R: Send + Sync + 'static> RegistrationCache<R> {
         request: &RegistrationRequest,
         is_usable: impl Fn(&R) -> bool,
     ) -> Option<Arc<Registered<R>>> {
-        let key = self.tag(&request.buffer).ok()?.key(request.domain);
-        let Range { start, end } = request.addresses;
-        self.table.lock().touch(key, |entry| {
+        let (buffer, is_pool) = (&request.buffer, self.is_pool(request));
+        let key = buffer.existing_attachment::<Tag<R>>(self.id)?.key(request.domain);
+        let Range { start, end } =
+            if is_pool { addresses_of(buffer) } else { request.addresses.clone() };
+        self.table.lock().touch(key, is_pool, |entry| {
             entry.addresses.start <= start && end <= entry.addresses.end && is_usable(entry)
         })
     }
@@ -176,8 +178,7 @@ impl<R: Send + Sync + 'static> RegistrationCache<R> {
         if let Some(found) = self.find(request, is_usable) {
             return Ok(found);
         }
-        let budget = if buffer.device().is_host() { self.locked_budget() } else { usize::MAX };
-        let is_pool = request.is_pool && (request.is_forced || buffer.len() <= budget);
+        let (budget, is_pool) = (self.budget_for(buffer), self.is_pool(request));
         let addresses = match is_pool {
             true => addresses_of(buffer),
             false => {
@@ -227,7 +228,17 @@ impl<R: Send + Sync + 'static> RegistrationCache<R> {
     }
 
     fn tag(&self, buffer: &Buffer) -> Result<Arc<Tag<R>>> {
+        buffer.prune_attachments(Tag::<R>::has_outlived_its_cache);
         buffer.attachment(self.id, || Ok(Tag::new(&self.table)))
+    }
+
+    fn is_pool(&self, request: &RegistrationRequest) -> bool {
+        let RegistrationRequest { buffer, is_pool, is_forced, .. } = request;
+        *is_pool && (*is_forced || buffer.len() <= self.budget_for(buffer))
+    }
+
+    fn budget_for(&self, buffer: &Buffer) -> usize {
+        if buffer.device().is_host() { self.locked_budget() } else { usize::MAX }
     }
 
     fn locked_budget(&self) -> usize {

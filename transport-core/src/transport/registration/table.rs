@@ -61,6 +61,10 @@ impl<R> Tag<R> {
         (self.id, domain)
     }
 
+    pub(super) fn has_outlived_its_cache(&self) -> bool {
+        self.table.strong_count() == 0
+    }
+
     /// Held while registering the buffer.
     pub(super) fn lock(&self) -> impl Sized {
         self.registering.lock()
@@ -101,17 +105,23 @@ impl<R> Table<R> {
         self.entries.get(&key).map(|entry| entry.registered.addresses())
     }
 
-    /// The entry for `key` if it `matches`, which makes it the most recently used.
+    /// The entry for `key` if it `matches`, which makes it the most recently used, or a pool's.
     pub(super) fn touch(
         &mut self,
         key: Key,
+        is_pool: bool,
         matches: impl FnOnce(&Registered<R>) -> bool,
     ) -> Option<Arc<Registered<R>>> {
         let now = self.tick();
         let entry = self.entries.get_mut(&key).filter(|entry| matches(&entry.registered))?;
-        if let Some(last_use) = &mut entry.last_use {
-            self.by_last_use.remove(&std::mem::replace(last_use, now));
-            self.by_last_use.insert(now, key);
+        if let Some(last_use) = entry.last_use.take() {
+            self.by_last_use.remove(&last_use);
+            if is_pool {
+                self.evictable_bytes -= entry.registered.addresses.len();
+            } else {
+                entry.last_use = Some(now);
+                self.by_last_use.insert(now, key);
+            }
         }
         Some(entry.registered.clone())
     }

@@ -53,6 +53,33 @@ fn an_entry_serves_only_its_own_buffer_domain_and_cache() {
 }
 
 #[test]
+fn a_buffer_that_becomes_a_pool_is_registered_whole_and_never_evicted() {
+    for len in [16, 3 * KIB] {
+        let cache = RegistrationCache::new(4 * KIB, 1);
+        let used = RegistrationRequest { addresses: 4096..4100, ..on_device(len) };
+        get(&cache, &used).unwrap();
+        let pool = RegistrationRequest { is_pool: true, ..used.clone() };
+        assert_eq!(get(&cache, &pool).unwrap().addresses().len(), len);
+        assert_eq!(cache.table.lock().evictable_bytes(), 0);
+        [16; 2].map(on_device).iter().for_each(|other| _ = get(&cache, other).unwrap());
+        assert!(has(&cache, &used));
+    }
+}
+
+#[test]
+fn a_buffer_keeps_nothing_for_a_miss_or_for_caches_that_have_gone() {
+    let request = on_device(16);
+    let is_tagged = |id| request.buffer.existing_attachment::<Tag<()>>(id).is_some();
+    let [gone, kept, new] = [(); 3].map(|()| RegistrationCache::new(KIB, 8));
+    assert!(!has(&gone, &request) && !is_tagged(gone.id));
+    [&gone, &kept].iter().for_each(|cache| _ = get(cache, &request).unwrap());
+    let ids = [gone.id, kept.id, new.id];
+    drop(gone);
+    get(&new, &request).unwrap();
+    assert_eq!(ids.map(is_tagged), [false, true, true]);
+}
+
+#[test]
 fn the_least_recently_used_goes_first_but_no_pool_and_none_that_is_held() {
     for (max_bytes, max_entries) in [(3 * KIB, 100), (100 * KIB, 3)] {
         let cache = RegistrationCache::new(max_bytes, max_entries);
