@@ -203,8 +203,13 @@ impl Outputs {
         for effect in effects.iter_mut().filter(|effect| matches!(effect, Effect::Release(_))) {
             *effect = Effect::Nothing;
         }
-        deferred.into_iter().for_each(defer);
-        effects.drain(..).for_each(effect);
+        // Setting up a loop costs a small message more than asking does.
+        if !deferred.is_empty() {
+            deferred.into_iter().for_each(defer);
+        }
+        if !effects.is_empty() {
+            effects.drain(..).for_each(effect);
+        }
         if effects.capacity() <= MAX_SPARE {
             let _ = SPARE.try_with(|spare| spare.set(effects));
         }

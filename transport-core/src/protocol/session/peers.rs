@@ -14,6 +14,8 @@ const MAX_UNUSED: usize = 4096;
 pub struct Peers {
     table: IdMap<PeerId, Peer>,
     by_name: HashMap<WorkerName, PeerId>,
+    /// The last answer of [`Peers::id`]. Comparing a name costs less than hashing it.
+    recent: PeerId,
 }
 
 impl Peers {
@@ -21,6 +23,7 @@ impl Peers {
         Self {
             table: [(PeerId::LOCAL, Peer::local(env))].into_iter().collect(),
             by_name: [(env.name().clone(), PeerId::LOCAL)].into_iter().collect(),
+            recent: PeerId::LOCAL,
         }
     }
 
@@ -31,12 +34,18 @@ impl Peers {
     /// The id of the peer with this name, which is entered if it is new.
     #[inline]
     pub fn id(&mut self, env: &mut Env, name: &WorkerName) -> PeerId {
-        self.find(name).unwrap_or_else(|| {
-            let id = env.new_id();
-            self.by_name.insert(name.clone(), id);
-            self.table.insert(id, Peer::new(id, name.clone()));
-            id
-        })
+        if self.get(self.recent).is_none_or(|peer| peer.name() != name) {
+            self.recent = self.find(name).unwrap_or_else(|| self.enter(env, name));
+        }
+        self.recent
+    }
+
+    #[cold]
+    fn enter(&mut self, env: &mut Env, name: &WorkerName) -> PeerId {
+        let id = env.new_id();
+        self.by_name.insert(name.clone(), id);
+        self.table.insert(id, Peer::new(id, name.clone()));
+        id
     }
 
     pub fn named(&mut self, env: &mut Env, name: &WorkerName) -> &mut Peer {
