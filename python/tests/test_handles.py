@@ -83,7 +83,8 @@ def test_a_dropped_receive_consumes_nothing_even_if_it_had_ended(pair, out):
     assert b.pending() == []
     receive = b.start_recv("a", "x", out=out)
     a.send("b", "x", np.array([1])).wait(PATIENCE)
-    assert repr(receive).endswith(": done>")
+    # The delivery can end a moment before the receive. Unlike `done`, `repr` consumes nothing.
+    eventually(lambda it=receive: repr(it).endswith(": done>"))
     del receive
     assert number(b.recv("a", "x", timeout=PATIENCE)) == 1
 
