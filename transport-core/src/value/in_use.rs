@@ -216,12 +216,11 @@ impl Process {
         static WATCHING: Once = Once::new();
         // SAFETY: the handler only stores to an atomic, which a child may do.
         WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget)) });
-        let _ = CURRENT.compare_exchange(
-            std::ptr::null_mut(),
-            Box::leak(Box::default()),
-            SeqCst,
-            SeqCst,
-        );
+        let new = Box::into_raw(Box::<Self>::default());
+        if CURRENT.compare_exchange(std::ptr::null_mut(), new, SeqCst, SeqCst).is_err() {
+            // SAFETY: another thread was first, so nothing else has seen this one.
+            drop(unsafe { Box::from_raw(new) });
+        }
         Self::current()
     }
 
