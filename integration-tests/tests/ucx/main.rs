@@ -53,6 +53,7 @@ fn the_route_names_what_ucx_has_picked() {
         ("posix,cma", "messages over posix/memory; zero-copy reads over cma/memory"),
         ("sysv", "messages over sysv/memory; bulk in messages too"),
         ("tcp", "messages over tcp/lo; bulk in messages too"),
+        ("tcp,cma", "messages over tcp/lo; bulk from host memory in messages too"),
     ] {
         assert_eq!(pair(tls).2.detail, detail);
     }
@@ -324,22 +325,31 @@ fn closed_links_leave_no_descriptors_and_no_segments() {
     });
 }
 
+fn exit_in_mid_transfer(variables: &[(&str, &str)]) {
+    let output = alone(variables, || {
+        let (a, b, _) = connect(over("a", Ucx::default()), over("b", Ucx::default()));
+        let (source, out) = (bytes(64 << 20, 1), blank(64 << 20));
+        for _ in 0..16 {
+            a.send("b", "k", &source).unwrap();
+            std::mem::forget(b.recv("a", "k").out(&out).start().unwrap());
+        }
+        eventually(|| has_landed(&out, 0));
+        eprintln!("ran alone");
+        std::process::exit(0);
+    });
+    assert!(!String::from_utf8_lossy(&output.unwrap().stdout).contains("UCX"));
+}
+
 #[test]
 fn a_process_may_exit_in_mid_transfer_and_ucx_prints_nothing() {
     for tls in ["sm", "tcp"].repeat(3) {
-        let output = alone(&[("UCX_TLS", tls)], || {
-            let (a, b, _) = connect(over("a", Ucx::default()), over("b", Ucx::default()));
-            let (source, out) = (bytes(64 << 20, 1), blank(64 << 20));
-            for _ in 0..16 {
-                a.send("b", "k", &source).unwrap();
-                std::mem::forget(b.recv("a", "k").out(&out).start().unwrap());
-            }
-            eventually(|| has_landed(&out, 0));
-            eprintln!("ran alone");
-            std::process::exit(0);
-        });
-        assert!(!String::from_utf8_lossy(&output.unwrap().stdout).contains("UCX"));
+        exit_in_mid_transfer(&[("UCX_TLS", tls)]);
     }
+}
+
+#[test]
+fn closing_finishes_the_reads_that_ucx_has_begun_however_slow_they_are() {
+    exit_in_mid_transfer(&[("UCX_TLS", "sm"), ("UCX_CMA_SEG_SIZE", "32")]);
 }
 
 /// Two workers over `rc`, each on one of the guest's devices.

@@ -86,7 +86,7 @@ impl Job {
             Ok(direct) => (direct, Err(cannot_reach())),
             Err(error) => (None, Err(error)),
         };
-        // Memory that UCX cannot register, as a read-only mapping, can still be packed.
+        // Memory that the worker refuses, as a read-only mapping on a fabric, can still be packed.
         let packed = std::iter::once_with(|| Memory::packed(&piece)).flatten();
         for memory in direct.into_iter().chain(packed) {
             let header = [&chunk[..], &[memory.is_direct().into()]].concat();

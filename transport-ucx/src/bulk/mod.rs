@@ -57,7 +57,7 @@ struct Descriptor {
 pub(crate) struct Protocols {
     /// Whether it never has a sender write into its receiver.
     pub(crate) fenced: bool,
-    /// Whether, besides that, receivers can read the sender's memory.
+    /// Whether, besides that, receivers can read the sender's host memory.
     pub(crate) reads: bool,
 }
 

@@ -3,7 +3,7 @@
 use std::{ffi::c_void, slice};
 
 use parking_lot::Mutex;
-use transport_core::{Buffer, DeviceType, Region, Result, transport::LockedMemory};
+use transport_core::{Buffer, DeviceType, Region, Result, Tensor, transport::LockedMemory};
 use ucx_sys as sys;
 
 use super::registration::{Registrar, Registration};
@@ -116,8 +116,15 @@ impl Memory {
     /// buffers. So the region may have any layout, and can be [revoked](Self::revoke). `None`
     /// unless it is in host memory.
     pub(crate) fn packed(region: &Region) -> Option<Self> {
-        let packed = || Packed { len: region.len(), region: Mutex::new(Some(region.clone())) };
-        region.is_host().then(|| Self(Kind::Packed(Box::new(packed()))))
+        region.is_host().then(|| Self::pack(region.clone()))
+    }
+
+    pub(super) fn packed_copy(bytes: &[u8]) -> Result<Self> {
+        Region::source(Tensor::from_vec(&[bytes.len()], bytes.to_vec())?).map(Self::pack)
+    }
+
+    fn pack(region: Region) -> Self {
+        Self(Kind::Packed(Box::new(Packed { len: region.len(), region: Mutex::new(Some(region)) })))
     }
 
     pub(crate) fn is_direct(&self) -> bool {

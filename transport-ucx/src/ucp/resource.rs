@@ -46,6 +46,8 @@ pub(crate) struct Lane {
     pub(crate) reads: bool,
     /// Whether the two ends find each other through it.
     pub(super) wires_up: bool,
+    /// Whether messages, or parts of large ones, go through it to a socket.
+    pub(crate) sends_over_tcp: bool,
 }
 
 impl Lane {
@@ -55,8 +57,9 @@ impl Lane {
         let resource = Resource::parse(words.next()?.split_once(':')?.1.rsplit_once('.')?.0)?;
         let carries_messages = words.clone().any(|word| word == "am");
         let wires_up = words.clone().any(|word| word == "wireup");
-        let reads = words.any(|word| word.starts_with("rma_bw"));
-        Some(Self { resource, carries_messages, reads, wires_up })
+        let reads = words.clone().any(|word| word.starts_with("rma_bw"));
+        let sends_over_tcp = resource.transport == "tcp" && words.any(|it| it.starts_with("am"));
+        Some(Self { resource, carries_messages, reads, wires_up, sends_over_tcp })
     }
 }
 
@@ -75,6 +78,7 @@ mod tests {
             "#   lane[1]: 12:tcp/eth0.100.0 md[0] -> md[0]/tcp/sysdev[255] seg 4294967295 am_bw#1";
         assert_eq!(read(old), Some(("rc_verbs/rxe0:1".into(), true, true)));
         assert_eq!(read(new), Some(("tcp/eth0.100".into(), false, false)));
+        assert_eq!([old, new].map(|line| Lane::parse(line).unwrap().sends_over_tcp), [false, true]);
         assert_eq!(read("#   rma_bw: mds rndv_rkey_size 9"), None);
     }
 }

@@ -3,6 +3,10 @@
 //! UCX cannot cancel a request, and freeing one leaves it running. So the worker owns the memory of
 //! every request until that has completed, and dropping the worker is the only other way out.
 
+mod sockets;
+#[cfg(test)]
+mod tests;
+
 use std::{
     ffi::c_void,
     os::fd::{BorrowedFd, OwnedFd},
@@ -25,7 +29,7 @@ use crate::reorder::ReorderBuffer;
 /// The ids of the two active messages.
 const FRAMES: u32 = 0;
 const PIECE: u32 = 1;
-/// How long closing waits for UCX to complete its requests, which a stalled peer can prevent.
+/// How long closing waits for requests that make no progress, as those for a stalled peer.
 const DRAIN: Duration = Duration::from_millis(200);
 
 /// Which of the two active messages a worker takes. The other one breaks it.
@@ -52,6 +56,9 @@ pub(crate) struct Worker {
     /// UCX 1.13 aborts the process if an endpoint is closed while its request to connect waits on
     /// a lane that has another job. Only its keepalive, which is off by default, makes such a lane.
     aborts_on_early_close: bool,
+    /// Whether messages go over TCP. If a connection breaks while UCX's TCP sends from the caller's
+    /// memory, it completes that request twice, and crashes. So it gets host memory only packed.
+    over_tcp: bool,
 }
 
 // SAFETY: in UCX's serialized mode, any thread may use it, one at a time.
@@ -76,6 +83,7 @@ impl Worker {
             events,
             requests: Vec::new(),
             aborts_on_early_close: false,
+            over_tcp: false,
         };
 
         let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -148,6 +156,7 @@ impl Worker {
         let lanes = Vec::from_iter(text.lines().filter_map(Lane::parse));
         self.aborts_on_early_close = self.context.library.version < [1, 14, 0]
             && lanes.iter().any(|lane| lane.wires_up && !lane.carries_messages);
+        self.over_tcp = lanes.iter().any(|lane| lane.sends_over_tcp);
         Ok(lanes)
     }
 
@@ -200,14 +209,18 @@ impl Worker {
     }
 
     pub(crate) fn descriptor(&mut self) -> Result<OwnedFd> {
+        let descriptor = self.epoll()?.try_clone_to_owned();
+        descriptor.map_err(|cause| Error::io("cannot watch UCX", cause))
+    }
+
+    fn epoll(&mut self) -> Result<BorrowedFd<'_>> {
         let mut raw = -1;
         // SAFETY: as in `progress`.
         self.context.library.call("give its event descriptor", || unsafe {
             self.ucp().ucp_worker_get_efd(self.handle, &mut raw)
         })?;
         // SAFETY: it is open for as long as the worker is.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned();
-        descriptor.map_err(|cause| Error::io("cannot watch UCX", cause))
+        Ok(unsafe { BorrowedFd::borrow_raw(raw) })
     }
 
     /// Sends `frames` to the peer's [`ReorderBuffer`] as its message `number`. `false` means that a copy
@@ -228,12 +241,19 @@ impl Worker {
         if refusal.is_null() {
             return Ok(true);
         }
-        let (copy, flags) = (Memory::owned(frames.to_vec()), sys::UCP_AM_SEND_FLAG_EAGER);
+        let copy = match self.over_tcp {
+            true => Memory::packed_copy(frames)?,
+            false => Memory::owned(frames.to_vec()),
+        };
+        let flags = sys::UCP_AM_SEND_FLAG_EAGER;
         self.send((FRAMES, flags), frames.len() as u64, header.to_vec(), copy).map(|()| false)
     }
 
     /// Makes an [`Offer`] of `memory` to the peer. If that fails, nothing reaches the peer.
     pub(crate) fn send_piece(&mut self, tag: u64, header: Vec<u8>, memory: Memory) -> Result<()> {
+        if self.over_tcp && memory.is_direct() && !memory.is_on_device() {
+            return Err(Error::new(Code::FailedPrecondition, "UCX's TCP needs packed memory"));
+        }
         self.send((PIECE, sys::UCP_AM_SEND_FLAG_RNDV), tag, header, memory)
     }
 
@@ -318,6 +338,9 @@ impl Worker {
     fn close(&mut self) {
         let (ucp, started) = (self.ucp(), Instant::now());
         self.requests.iter().for_each(|request| request.memory.revoke());
+        if let Ok(epoll) = self.epoll() {
+            sockets::stop_sending(epoll);
+        }
         if let Some(endpoint) = self.endpoint.take() {
             let force = sys::ucp_request_param_t {
                 op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
@@ -336,15 +359,16 @@ impl Worker {
             while let Some(offer) = self.next_offer() {
                 self.decline(offer);
             }
+            // Destroying a worker that has reads by `cma` left to do aborts the process.
+            if worked {
+                continue;
+            }
             // A copy that a device has begun ends only by completing, which needs no peer.
             let on_device = self.requests.iter().any(|request| request.memory.is_on_device());
-            if !worked && !self.is_busy()
-                || started.elapsed() > DRAIN * if on_device { 25 } else { 1 }
-            {
+            if !self.is_busy() || started.elapsed() > DRAIN * if on_device { 25 } else { 1 } {
                 break;
-            } else if !worked {
-                std::thread::sleep(Duration::from_micros(100));
             }
+            std::thread::sleep(Duration::from_micros(100));
         }
         // SAFETY: this closes the worker's queue pairs and sockets, and nobody makes progress on it
         // again. Only then are the remaining requests' memory and `events` dropped.
@@ -364,35 +388,6 @@ impl Drop for Worker {
             std::mem::forget((self.context.clone(), std::mem::take(&mut self.requests)));
         } else if unless_exiting(|| log::quietly(|| self.close())).is_none() {
             std::mem::forget(std::mem::take(&mut self.requests));
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{settings, ucp::Library};
-
-    #[test]
-    fn a_message_for_the_other_role_breaks_a_worker_and_is_not_kept() {
-        let options = [settings::essentials(), vec![(&["TLS"], "posix".into())]].concat();
-        let context = Context::new(Library::get().unwrap(), [&settings::defaults(), &options]);
-        let context = Arc::new(context.unwrap());
-        for role in [Role::Frames, Role::Bulk] {
-            let [(mut a, at_a), (mut b, at_b)] =
-                [(); 2].map(|()| Worker::new(context.clone(), role).unwrap());
-            a.connect(&at_b).and_then(|_| b.connect(&at_a)).unwrap();
-            match role {
-                Role::Frames => a.send_piece(0, vec![0], Memory::owned(vec![0; 64])).unwrap(),
-                Role::Bulk => _ = a.send_frames(0, b"frames").unwrap(),
-            }
-            let started = Instant::now();
-            while !b.events().has_received {
-                assert!(started.elapsed() < Duration::from_secs(10));
-                _ = a.progress() | b.progress();
-            }
-            assert!(b.check().unwrap_err().message().contains("the wrong worker"));
-            assert!(b.next_offer().is_none() && b.received().len() == 0);
         }
     }
 }
