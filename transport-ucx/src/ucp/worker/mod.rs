@@ -31,6 +31,9 @@ const FRAMES: u32 = 0;
 const PIECE: u32 = 1;
 /// How long closing waits for requests that make no progress, as those for a stalled peer.
 const DRAIN: Duration = Duration::from_millis(200);
+/// The rounds of progress in a row that show a worker to have no work left. One is too few: UCX
+/// passes over a callback in the round in which it removes another.
+const IDLE_ROUNDS: usize = 8;
 
 /// Which of the two active messages a worker takes. The other one breaks it.
 #[derive(Clone, Copy)]
@@ -353,7 +356,7 @@ impl Worker {
             let _ = self.keep("close", Request { handle, tag: 0, memory, _header: Vec::new() });
         }
         loop {
-            let worked = self.progress();
+            let worked = (0..IDLE_ROUNDS).any(|_| self.progress());
             self.reap(|_, _| {});
             // With the endpoint closed, this sends nothing, so the peer sees no success.
             while let Some(offer) = self.next_offer() {
