@@ -7,8 +7,10 @@ use crate::{settings, ucp::Library};
 
 /// Two workers that have found each other, and have nothing left to say.
 fn pair(transport: &str, role: Role) -> [Worker; 2] {
-    let ours = vec![(&["TLS"][..], transport.into()), (&["NET_DEVICES"][..], "lo".into())];
-    let options = [settings::essentials(), ours].concat();
+    let mut options = settings::essentials();
+    options.extend([(&["TLS"][..], transport.into()), (&["NET_DEVICES"][..], "lo".into())]);
+    // With segments of this size, which is UCX's own, it would send large frames without a copy.
+    options.push((&["TX_SEG_SIZE", "TCP_TX_SEG_SIZE"], "8K".into()));
     let context = Context::new(Library::get().unwrap(), [&settings::defaults(), &options]);
     let context = Arc::new(context.unwrap());
     let [(mut a, at_a), (mut b, at_b)] =
