@@ -29,7 +29,7 @@ use crate::reorder::ReorderBuffer;
 /// The ids of the two active messages.
 const FRAMES: u32 = 0;
 const PIECE: u32 = 1;
-/// How long closing waits for requests that make no progress, as those for a stalled peer.
+/// From this long after it began, closing no longer waits for requests that need the peer.
 const DRAIN: Duration = Duration::from_millis(200);
 /// The rounds of progress in a row that show a worker to have no work left. One is too few: UCX
 /// passes over a callback in the round in which it removes another.
@@ -383,7 +383,7 @@ impl Worker {
     }
 }
 
-/// Takes some milliseconds, and never waits long for the peer.
+/// Finishes the local work that UCX has begun, and never waits long for the peer.
 impl Drop for Worker {
     fn drop(&mut self) {
         if self.aborts_on_early_close && !self.events().has_received {

@@ -10,7 +10,7 @@ use std::{
 };
 
 /// Shuts down the sending half of each connection of the worker that has this event descriptor.
-/// What the kernel has already taken is still delivered. Nobody may use the worker meanwhile.
+/// Nobody may use the worker meanwhile.
 pub(super) fn stop_sending(epoll: BorrowedFd<'_>) {
     for socket in connections(epoll) {
         // SAFETY: this touches no memory, and the worker keeps the socket open.
@@ -25,7 +25,10 @@ pub(super) fn connections(epoll: BorrowedFd<'_>) -> impl Iterator<Item = RawFd> 
 
 /// Empty for a descriptor that is no epoll set.
 fn watched(epoll: RawFd) -> Vec<RawFd> {
-    let info = fs::read_to_string(format!("/proc/thread-self/fdinfo/{epoll}")).unwrap_or_default();
+    let info = fs::read_to_string(format!("/proc/thread-self/fdinfo/{epoll}")).unwrap_or_else(|cause| {
+        tracing::warn!(target: "tensorlane", "cannot find UCX's sockets to shut them down: {cause}");
+        String::new()
+    });
     let parse = |line: &str| line.strip_prefix("tfd:")?.split_whitespace().next()?.parse().ok();
     info.lines().filter_map(parse).collect()
 }
