@@ -39,7 +39,7 @@ fn send_a_little(worker: &mut Worker, role: Role) {
 }
 
 fn zeros(len: usize) -> Region {
-    Region::destination(&Tensor::zeros(DType::U8, &[len]).unwrap()).unwrap()
+    Region::destination(Tensor::zeros(DType::U8, &[len]).unwrap()).unwrap()
 }
 
 fn until(mut holds: impl FnMut() -> bool) {
