@@ -87,7 +87,7 @@ pub(crate) async fn connect(
     pairing.exchange(&[]).await?;
 
     let fenced = ours.only_reads && theirs.only_reads;
-    let reads = fenced && lanes.iter().any(|lane| lane.reads) && !is_over_tcp(&lanes);
+    let reads = fenced && lanes.iter().any(|lane| lane.reads) && !Lane::any_over_tcp(&lanes);
     let registrar = Some(registrar).filter(|_| lanes.iter().any(|it| it.resource.is_fabric()));
     let memory =
         Arc::new(Bulk::start(registrar, bulk_worker, Protocols { fenced, reads }, spin, &runtime));
@@ -164,16 +164,12 @@ impl Trial {
     }
 }
 
-fn is_over_tcp(lanes: &[Lane]) -> bool {
-    lanes.iter().any(|lane| lane.sends_over_tcp)
-}
-
 fn describe(lanes: &[Lane], fenced: bool) -> String {
     let those = |wanted: fn(&Lane) -> bool| {
         list(lanes.iter().filter(|lane| wanted(lane)).map(|lane| &lane.resource))
     };
     let bulk = match (lanes.iter().any(|lane| lane.reads), fenced) {
-        (true, true) if is_over_tcp(lanes) => "bulk from host memory in messages too".into(),
+        (true, true) if Lane::any_over_tcp(lanes) => "bulk from host memory in messages too".into(),
         (true, true) => format!("zero-copy reads over {}", those(|lane| lane.reads)),
         (true, false) => "bulk in messages too, as UCX_RNDV_SCHEME lets senders write".into(),
         (false, _) => "bulk in messages too".into(),

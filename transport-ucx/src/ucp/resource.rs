@@ -47,7 +47,7 @@ pub(crate) struct Lane {
     /// Whether the two ends find each other through it.
     pub(super) wires_up: bool,
     /// Whether messages, or parts of large ones, go through it to a socket.
-    pub(crate) sends_over_tcp: bool,
+    sends_over_tcp: bool,
 }
 
 impl Lane {
@@ -60,6 +60,11 @@ impl Lane {
         let reads = words.clone().any(|word| word.starts_with("rma_bw"));
         let sends_over_tcp = resource.transport == "tcp" && words.any(|it| it.starts_with("am"));
         Some(Self { resource, carries_messages, reads, wires_up, sends_over_tcp })
+    }
+
+    /// Whether an endpoint with these lanes sends messages over TCP.
+    pub(crate) fn any_over_tcp(lanes: &[Self]) -> bool {
+        lanes.iter().any(|lane| lane.sends_over_tcp)
     }
 }
 

@@ -159,7 +159,7 @@ impl Worker {
         let lanes = Vec::from_iter(text.lines().filter_map(Lane::parse));
         self.aborts_on_early_close = self.context.library.version < [1, 14, 0]
             && lanes.iter().any(|lane| lane.wires_up && !lane.carries_messages);
-        self.over_tcp = lanes.iter().any(|lane| lane.sends_over_tcp);
+        self.over_tcp = Lane::any_over_tcp(&lanes);
         Ok(lanes)
     }
 

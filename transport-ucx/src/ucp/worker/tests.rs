@@ -24,6 +24,7 @@ fn pair(transport: &str, role: Role) -> [Worker; 2] {
         let worked = pair.each_mut().map(Worker::progress);
         for worker in &mut pair {
             worker.next_offer().into_iter().for_each(|offer| worker.decline(offer));
+            worker.received().read(&mut [0; 8]);
             worker.reap(|_, outcome| outcome.unwrap());
         }
         worked == [false; 2] && pair.iter_mut().all(|it| it.events().has_received && !it.is_busy())
@@ -62,11 +63,10 @@ fn break_connection(mut worker: Worker) {
 fn a_message_for_the_other_role_breaks_a_worker_and_is_not_kept() {
     for (role, other) in [(Role::Frames, Role::Bulk), (Role::Bulk, Role::Frames)] {
         let [mut a, mut b] = pair("posix", role);
-        let unread = b.received().len();
         send_a_little(&mut a, other);
         until(|| !(a.progress() | b.progress()) && b.check().is_err());
         assert!(b.check().unwrap_err().message().contains("the wrong worker"));
-        assert!(b.next_offer().is_none() && b.received().len() == unread);
+        assert!(b.next_offer().is_none() && b.received().len() == 0);
     }
 }
 
@@ -83,7 +83,7 @@ fn closing_ends_a_tcp_connection_without_a_last_packet_and_leaves_others_alone()
     until(|| !b.progress() && b.check().is_err());
 
     c.send_frames(1, b"more").unwrap();
-    until(|| !(c.progress() | d.progress()) && d.received().len() == b"framesmore".len());
+    until(|| !(c.progress() | d.progress()) && d.received().len() == b"more".len());
 }
 
 #[test]
