@@ -26,6 +26,8 @@ pub enum Workload {
     Memory,
     /// A mapped receive of 1 GiB, over shm
     Mapped,
+    /// Round trips of each size from 64 bytes to 64 MiB, and the most that a doubling costs
+    Sizes,
     /// 120,000 scattered 8 KiB pages, against as many contiguous bytes
     Pages,
     /// The cost of 100,000 pending keys, against that of 10,000

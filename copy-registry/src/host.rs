@@ -2,10 +2,8 @@
 
 use transport_core::{
     CopyFunction, CopyOptions, Error, Region, Result, async_trait,
-    transport::{copy_racy, spread},
+    transport::{copy_racy, copy_streaming, finish_streaming, spread},
 };
-
-use crate::streaming;
 
 const STEP: usize = 2 << 20;
 /// A copy this large would push itself out of the cache before anyone reads it.
@@ -47,7 +45,7 @@ fn copy_runs(src: &Region, dst: &Region, past_cache: bool) {
             // SAFETY: both stretches lie in runs of host regions that we hold, the second writable.
             unsafe {
                 if past_cache {
-                    streaming::copy(from, to, len)
+                    copy_streaming(from, to, len)
                 } else {
                     copy_racy(from, to, len)
                 }
@@ -56,5 +54,5 @@ fn copy_runs(src: &Region, dst: &Region, past_cache: bool) {
             (left, room) = (left - len, room - len);
         }
     }
-    streaming::finish();
+    finish_streaming();
 }

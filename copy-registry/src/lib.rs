@@ -15,7 +15,6 @@
 
 mod copier;
 mod host;
-mod streaming;
 mod through_host;
 
 use std::{collections::HashMap, fmt, sync::Arc};

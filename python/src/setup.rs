@@ -83,7 +83,8 @@ fn setter(option: &str) -> Option<Setter> {
         },
         _ => settings! {
             times: connect_limit silence_limit linger spin;
-            counts: bulk_threads eager_bytes eager_window staging_bytes max_unclaimed_bytes max_rank
+            counts: bulk_threads eager_bytes stream_bytes eager_window staging_bytes
+                max_unclaimed_bytes max_rank
                 max_name_bytes max_depth max_members max_pages max_pending max_receive_bytes
         },
     })

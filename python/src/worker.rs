@@ -30,6 +30,9 @@ use crate::{
     wait,
 };
 
+/// Releasing the interpreter costs a smaller send more than it lets other threads gain.
+const DETACH_ABOVE: usize = 256 << 10;
+
 /// The part of `tensorlane.Worker` that is written in Rust.
 #[pyclass(frozen, subclass, weakref, module = "tensorlane._native")]
 pub(crate) struct Worker {
@@ -135,7 +138,12 @@ impl Worker {
         let (_release, engine) = (ReleaseOnDrop, slf.get().in_step(step.0)?);
         let limits = &slf.get().limits;
         let (key, value) = (limits.name.text(&name)?, import::source(value, limits, stream)?);
-        let mut delivery = engine.send(peer.to_str()?, key, value)?;
+        let to = peer.to_str()?;
+        // The call may write such a value itself, which other threads need not wait for.
+        let mut delivery = match value.nbytes() > DETACH_ABOVE {
+            true => slf.py().detach(|| engine.send(to, key, value)),
+            false => engine.send(to, key, value),
+        }?;
         if let Some(Seconds(timeout)) = timeout {
             delivery = delivery.timeout(timeout);
         }

@@ -29,6 +29,7 @@ class Settings(TypedDict, total=False):
     spin: float
     bulk_threads: int
     eager_bytes: int
+    stream_bytes: int
     eager_window: int
     staging_bytes: int
     max_rank: int

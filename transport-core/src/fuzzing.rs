@@ -123,7 +123,8 @@ pub fn session(mut bytes: &[u8]) {
     let bulk_path = [BulkPath::Push, BulkPath::Pull, BulkPath::None][bytes.len() % 3];
     let paths = [Capabilities { bulk_path, exposes_ahead: true, mixes_types: true }].into();
     let (session, choice) = (epoch.first_of_session(), Choice::default());
-    let link = Attachment { session, resumed: false, epoch, offset: 0, choice, paths };
+    let link =
+        Attachment { session, resumed: false, epoch, offset: 0, choice, paths, max_streamed: 64 };
     machine.attach(&greeting, link).unwrap();
     let (mut started, mut tasks) = (Vec::<Started>::new(), Vec::new());
     while let [kind, len, rest @ ..] = bytes {

@@ -267,6 +267,13 @@ impl Region {
         }
     }
 
+    /// Packs its bytes, which are in host memory, onto the end of `bytes`.
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.resize(start + self.len(), 0);
+        self.copy_to(&mut bytes[start..]);
+    }
+
     /// Overwrites its bytes with `bytes`.
     ///
     /// # Panics

@@ -24,6 +24,9 @@ pub struct Settings {
     pub bulk_threads: usize,
     /// The largest value that is sent without waiting for a receive. Default 64 KiB.
     pub eager_bytes: usize,
+    /// The largest value that is streamed: moved between the frames, by the callers that wait for it.
+    /// Larger ones take the bulk path. By default each transport has a limit of its own.
+    pub stream_bytes: Option<usize>,
     /// How much one peer may send here eagerly before receives take it; the rest waits at the
     /// sender. Default 4 MiB.
     pub eager_window: usize,
@@ -60,6 +63,7 @@ impl Default for Settings {
             spin: Duration::from_micros(if cpus > 1 { 150 } else { 0 }),
             bulk_threads: cpus.min(8),
             eager_bytes: 64 << 10,
+            stream_bytes: None,
             eager_window: 4 << 20,
             max_unclaimed_bytes: 1 << 30,
             staging_bytes: 32 << 20,
@@ -84,6 +88,7 @@ impl Settings {
             (self.spin.as_millis() <= 1000, "`spin` must be at most 1 s"),
             ((1..=256).contains(&self.bulk_threads), "`bulk_threads` must be from 1 to 256"),
             (self.eager_bytes <= 16 << 20, "`eager_bytes` must be at most 16 MiB"),
+            (self.stream_bytes <= Some(1 << 30), "`stream_bytes` must be at most 1 GiB"),
             (self.staging_bytes >= 64 << 10, "`staging_bytes` must be at least 64 KiB"),
             (self.max_depth <= 256, "`max_depth` must be at most 256"),
         ];

@@ -1,4 +1,4 @@
-//! Frames through two rings, one in each side's segment.
+//! Frames and streamed values through two rings, one in each side's segment.
 //!
 //! Each side writes only its own segment: its ring, how far it has filled that, and how far it has
 //! read the other. Before it sleeps, it increments a wait counter there. The peer writes to its
@@ -14,20 +14,28 @@ use std::{
             fence,
         },
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use futures::task::AtomicWaker;
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::{
-    Buffer, Error, Result,
-    transport::{Link, MemoryManager},
+    Buffer, Error, Region, Result,
+    transport::{
+        DirectLink, Link, MemoryManager, Outgoing, copy_racy, copy_streaming, finish_streaming,
+    },
 };
 
-use crate::{broken, bulk::Bulk};
+use crate::{broken, bulk::Bulk, stores::Stores};
 
-const CAPACITY: usize = 128 << 10;
+const CAPACITY: usize = 512 << 10;
+/// Each side tells the other of its progress after this much, so that both copy at once.
+const PIECE: usize = 32 << 10;
+/// The writer's first pieces are shorter, since the reader is idle until it has one.
+const FIRST_PIECE: usize = 8 << 10;
+/// Beyond this, several threads with one copy each are faster than two with two.
+const MAX_STREAMED: usize = 16 << 20;
 const HEADER: usize = 4096;
 pub(crate) const SEGMENT: usize = HEADER + CAPACITY;
 
@@ -79,6 +87,9 @@ pub(crate) struct FrameRings {
     written: AtomicU64,
     read: AtomicU64,
     peer_read: AtomicU64,
+    /// What our `Read` says, which is up to a piece behind.
+    published_read: AtomicU64,
+    stores: Stores,
     /// The peer's counts of waits that we have already notified it of.
     notified_for_bytes: AtomicU64,
     notified_for_room: AtomicU64,
@@ -123,6 +134,8 @@ impl FrameRings {
             written,
             read,
             peer_read,
+            published_read: AtomicU64::new(0),
+            stores: Stores::default(),
             notified_for_bytes,
             notified_for_room,
             sleepers,
@@ -151,74 +164,182 @@ impl FrameRings {
         fence(SeqCst);
     }
 
+    /// How many of `wanted` bytes our ring has room for.
     #[inline]
-    fn try_send(&self, frames: &[u8]) -> Poll<Result<usize>> {
+    fn room(&self, wanted: usize) -> Poll<Result<usize>> {
         let written = self.written.load(Relaxed);
         let mut used = written.wrapping_sub(self.peer_read.load(Relaxed));
-        if used.saturating_add(frames.len() as u64) > CAPACITY as u64 {
+        if used.saturating_add(wanted as u64) > CAPACITY as u64 {
             let peer_read = self.theirs.word(Word::Read).load(Relaxed);
             fence(Acquire);
             self.peer_read.store(peer_read, Relaxed);
             used = written.wrapping_sub(peer_read);
         }
-        let len = match (CAPACITY as u64).checked_sub(used) {
-            None => return Poll::Ready(Err(Error::protocol("it read more than was written"))),
-            Some(0) => return Poll::Pending,
-            Some(room) => frames.len().min(room as usize),
+        match (CAPACITY as u64).checked_sub(used) {
+            None => Poll::Ready(Err(Error::protocol("it read more than was written"))),
+            Some(0) => Poll::Pending,
+            Some(room) => Poll::Ready(Ok(wanted.min(room as usize))),
+        }
+    }
+
+    /// Writes the front of `runs`, which add up to `len` bytes.
+    ///
+    /// # Safety
+    /// Each run must be readable.
+    #[inline]
+    unsafe fn write(&self, runs: impl Iterator<Item = Stretch>, len: usize) -> Poll<Result<usize>> {
+        let (len, mut runs) = (ready!(self.room(len))?, Cursor::new(runs));
+        let (start, mut done) = (self.written.load(Relaxed), 0);
+        while done < len {
+            let left = len - done;
+            let piece =
+                Some(done.clamp(FIRST_PIECE, PIECE)).filter(|it| it + FIRST_PIECE / 2 < left);
+            let piece = piece.unwrap_or(left);
+            self.stores.write(piece, |streams| {
+                let copy = if streams { copy_streaming } else { copy_racy };
+                for stretch in self.ours.stretches(start + done as u64, piece) {
+                    // SAFETY: the stretch lies in our own ring, and the run is the caller's promise.
+                    runs.cover(stretch, |run, ring, len| unsafe { copy(run, ring, len) });
+                }
+                if streams {
+                    finish_streaming();
+                }
+            });
+            done += piece;
+            let written = start + done as u64;
+            self.publish(Word::Written, written, Word::WaitsForBytes, &self.notified_for_bytes);
+        }
+        self.written.store(start + len as u64, Relaxed);
+        Poll::Ready(Ok(len))
+    }
+
+    /// Fills the front of `runs`, which add up to `len` bytes.
+    ///
+    /// # Safety
+    /// Each run must be writable.
+    #[inline]
+    unsafe fn read(&self, runs: impl Iterator<Item = Stretch>, len: usize) -> Poll<Result<usize>> {
+        let (start, mut runs, mut done) = (self.read.load(Relaxed), Cursor::new(runs), 0);
+        let len = match self.theirs.word(Word::Written).load(Relaxed).wrapping_sub(start) {
+            0 => {
+                self.theirs.prefetch(start);
+                return Poll::Pending;
+            }
+            waiting if waiting <= CAPACITY as u64 => len.min(waiting as usize),
+            _ => return Poll::Ready(Err(Error::protocol("it wrote more than its ring holds"))),
         };
-        let mut from = frames.as_ptr();
-        for (to, len) in self.ours.stretches(written, len).into_iter().filter(|(_, len)| *len > 0) {
-            // SAFETY: the stretches lie in our own ring, and add up to no more than `frames`.
-            unsafe {
-                std::ptr::copy_nonoverlapping(from, to, len);
-                from = from.add(len);
+        fence(Acquire);
+        while done < len {
+            let piece = PIECE.min(len - done);
+            for stretch in self.theirs.stretches(start + done as u64, piece) {
+                // SAFETY: the stretch lies in the peer's ring, and the run is the caller's promise.
+                // Frames are parsed from this copy only, so the peer cannot change them under us.
+                runs.cover(stretch, |run, ring, len| unsafe { copy_racy(ring, run, len) });
+            }
+            done += piece;
+            // A writer that has no room has left us far more than a piece to read.
+            let read = start + done as u64;
+            if read - self.published_read.load(Relaxed) >= PIECE as u64 {
+                self.published_read.store(read, Relaxed);
+                self.publish(Word::Read, read, Word::WaitsForRoom, &self.notified_for_room);
             }
         }
-        self.written.store(written + len as u64, Relaxed);
-        self.publish(
-            Word::Written,
-            written + len as u64,
-            Word::WaitsForBytes,
-            &self.notified_for_bytes,
-        );
+        self.read.store(start + len as u64, Relaxed);
         Poll::Ready(Ok(len))
+    }
+
+    /// Calls `write`, and if the ring is full, has `cx` woken once it has room.
+    #[inline]
+    fn or_wait_for_room(
+        &self,
+        cx: Option<&mut Context<'_>>,
+        write: impl Fn() -> Poll<Result<usize>>,
+    ) -> Poll<Result<usize>> {
+        match (write(), cx) {
+            (Poll::Pending, Some(cx)) => {
+                self.announce_wait(Word::WaitsForRoom, &self.sleepers[1], cx)
+            }
+            (sent, _) => return sent,
+        }
+        write()
     }
 
     #[inline]
     fn try_recv(&self, buffer: &mut [u8]) -> Poll<Result<usize>> {
-        let read = self.read.load(Relaxed);
-        let len = match self.theirs.word(Word::Written).load(Relaxed).wrapping_sub(read) {
-            0 => {
-                self.theirs.prefetch(read);
-                return Poll::Pending;
+        // SAFETY: `buffer` is ours to write.
+        unsafe { self.read(std::iter::once((buffer.as_mut_ptr(), buffer.len())), buffer.len()) }
+    }
+}
+
+/// An address and a length.
+type Stretch = (*mut u8, usize);
+
+fn stretch_of(bytes: &[u8]) -> Stretch {
+    (bytes.as_ptr().cast_mut(), bytes.len())
+}
+
+fn stretches_of(region: &Region) -> impl Iterator<Item = Stretch> {
+    assert!(region.is_host());
+    region.runs().map(|run| (run.address(), run.len))
+}
+
+/// A place in a list of runs.
+struct Cursor<I> {
+    current: Stretch,
+    rest: I,
+}
+
+impl<I: Iterator<Item = Stretch>> Cursor<I> {
+    #[inline]
+    fn new(rest: I) -> Self {
+        Self { current: (std::ptr::null_mut(), 0), rest }
+    }
+
+    /// Moves on by the length of `other`. `visit` gets each piece of a run, its place in `other`, and
+    /// its length.
+    #[inline]
+    fn cover(
+        &mut self,
+        (mut other, mut left): Stretch,
+        mut visit: impl FnMut(*mut u8, *mut u8, usize),
+    ) {
+        while left > 0 {
+            if self.current.1 == 0 {
+                self.current = self.rest.next().expect("the runs are as long as was said");
             }
-            waiting if waiting <= CAPACITY as u64 => buffer.len().min(waiting as usize),
-            _ => return Poll::Ready(Err(Error::protocol("it wrote more than its ring holds"))),
-        };
-        fence(Acquire);
-        let mut to = buffer.as_mut_ptr();
-        for (from, len) in self.theirs.stretches(read, len).into_iter().filter(|(_, len)| *len > 0)
-        {
-            // SAFETY: the stretches lie in the peer's ring, and add up to no more than `buffer`.
-            // Frames are parsed from this copy only, so the peer cannot change them under us.
-            unsafe {
-                std::ptr::copy_nonoverlapping(from, to, len);
-                to = to.add(len);
-            }
+            let (run, len) = (self.current.0, left.min(self.current.1));
+            visit(run, other, len);
+            self.current = (run.wrapping_add(len), self.current.1 - len);
+            (other, left) = (other.wrapping_add(len), left - len);
         }
-        self.read.store(read + len as u64, Relaxed);
-        self.publish(Word::Read, read + len as u64, Word::WaitsForRoom, &self.notified_for_room);
-        Poll::Ready(Ok(len))
+    }
+}
+
+impl DirectLink for FrameRings {
+    fn send(&self, cx: Option<&mut Context<'_>>, outgoing: Outgoing<'_>) -> Poll<Result<usize>> {
+        let Outgoing { head, body, tail, .. } = outgoing;
+        let len = head.len() + body.map_or(0, Region::len) + tail.len();
+        self.or_wait_for_room(cx, || {
+            let body = body.into_iter().flat_map(stretches_of);
+            let runs = [stretch_of(head)].into_iter().chain(body).chain([stretch_of(tail)]);
+            // SAFETY: the slices and the region are ours to read.
+            unsafe { self.write(runs, len) }
+        })
+    }
+
+    fn recv(&self, body: &Region, rest: &mut [u8]) -> Poll<Result<usize>> {
+        assert!(body.is_writable());
+        let runs = stretches_of(body).chain([(rest.as_mut_ptr(), rest.len())]);
+        // SAFETY: the region and the slice are ours to write.
+        unsafe { self.read(runs, body.len() + rest.len()) }
     }
 }
 
 impl Link for FrameRings {
     fn poll_send(&self, cx: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
-        if let sent @ Poll::Ready(_) = self.try_send(frames) {
-            return sent;
-        }
-        self.announce_wait(Word::WaitsForRoom, &self.sleepers[1], cx);
-        self.try_send(frames)
+        // SAFETY: `frames` is ours to read.
+        let write = || unsafe { self.write(std::iter::once(stretch_of(frames)), frames.len()) };
+        self.or_wait_for_room(Some(cx), write)
     }
 
     fn poll_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
@@ -231,6 +352,14 @@ impl Link for FrameRings {
 
     fn spin_recv(&self, _: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
         self.try_recv(buffer)
+    }
+
+    fn max_streamed(&self) -> usize {
+        std::env::var("MAXS").map_or(MAX_STREAMED, |it| it.parse::<usize>().unwrap() << 10)
+    }
+
+    fn direct(&self) -> Option<&dyn DirectLink> {
+        Some(self)
     }
 
     fn memory(&self) -> Option<Arc<dyn MemoryManager>> {

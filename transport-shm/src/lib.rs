@@ -1,7 +1,7 @@
 //! The same-host transport of tensorlane.
 //!
-//! Frames go through rings in shared memory. Large values are pulled by the receiver, in the first
-//! of these ways that applies:
+//! Frames and streamed values go through rings in shared memory. Larger values are pulled by the
+//! receiver, in the first of these ways that applies:
 //!
 //! 1. From shareable memory: it maps the sender's file, and copies once or not at all.
 //! 2. From ordinary memory: one copy with cross-memory attach, if the kernel allows that.
@@ -30,6 +30,7 @@ mod pages;
 mod segment;
 mod slots;
 mod socket;
+mod stores;
 
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

@@ -1,4 +1,4 @@
-//! The connection that carries frames.
+//! The connection that carries frames, and the values that are streamed between them.
 //!
 //! A socket that is registered with a reactor wakes that thread for every packet, even when a
 //! spinning caller has already read it. So this one is registered only while something waits.
@@ -6,7 +6,7 @@
 use std::{
     io,
     net::TcpStream,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::Arc,
     task::{Context, Poll, ready},
 };
@@ -18,19 +18,41 @@ use tokio::{
     runtime::Handle,
 };
 use transport_core::{
-    Result,
-    transport::{Link, MemoryManager},
+    Error, Region, Result,
+    transport::{DirectLink, Link, MemoryManager, Outgoing},
 };
 
-use crate::{broken, lanes::Lanes};
+use crate::{
+    broken,
+    iovecs::{checked, iovec, iovecs_and},
+    lanes::Lanes,
+    pipe::Pipe,
+};
 
-type Watch = Mutex<Option<AsyncFd<Arc<TcpStream>>>>;
+/// One connection that copies keeps up with the lanes to this size, and one that lends to that.
+const MAX_COPIED: usize = 2 << 20;
+const MAX_LENT: usize = 16 << 20;
+/// Lending pays from these sizes on, of a value and of its runs.
+const LEND_FROM: usize = 256 << 10;
+const LEND_RUNS_FROM: usize = 4096;
+/// The end of a value is copied. Reading that hides the round trip that confirms the rest.
+const COPIED_END: usize = 64 << 10;
+
+type Watch = Option<AsyncFd<Arc<TcpStream>>>;
+
+struct Sending {
+    /// On the bulk runtime, as one reactor cannot watch a socket twice.
+    writable: Watch,
+    /// What is in it has been taken, and goes before anything else.
+    pipe: Pipe,
+}
 
 pub(crate) struct FrameSocket {
     socket: Arc<TcpStream>,
-    readable: Watch,
-    /// On the bulk runtime, as one reactor cannot watch a socket twice.
-    writable: Watch,
+    readable: Mutex<Watch>,
+    sending: Mutex<Sending>,
+    lends: bool,
+    knobs: [usize; 2],
     bulk: Handle,
     lanes: Arc<Lanes>,
     detail: String,
@@ -38,12 +60,13 @@ pub(crate) struct FrameSocket {
 
 impl FrameSocket {
     /// Call this in the context of the bulk runtime.
-    pub(crate) fn new(socket: TcpStream, lanes: Arc<Lanes>, detail: String) -> Self {
-        let (readable, writable) = Default::default();
+    pub(crate) fn new(socket: TcpStream, lends: bool, lanes: Arc<Lanes>, detail: String) -> Self {
         Self {
             socket: Arc::new(socket),
-            readable,
-            writable,
+            readable: Mutex::default(),
+            sending: Mutex::new(Sending { writable: None, pipe: Pipe::new(lends) }),
+            lends,
+            knobs: [crate::knob("LEND_FROM", LEND_FROM), crate::knob("COPIED_END", COPIED_END)],
             bulk: Handle::current(),
             lanes,
             detail,
@@ -54,13 +77,55 @@ impl FrameSocket {
         Ok(rustix::net::recv(&self.socket, buffer, RecvFlags::DONTWAIT)?.0)
     }
 
-    fn write(&self, frames: &[u8]) -> io::Result<usize> {
-        Ok(rustix::net::send(&self.socket, frames, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?)
+    fn write(&self, bytes: &[u8], flags: SendFlags) -> io::Result<usize> {
+        Ok(rustix::net::send(
+            &self.socket,
+            bytes,
+            flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+        )?)
+    }
+
+    /// Empties the pipe, and then calls `write`. While the socket is full, it has `cx` woken.
+    #[inline]
+    fn poll_write(
+        &self,
+        mut cx: Option<&mut Context<'_>>,
+        mut write: impl FnMut(&mut Pipe) -> io::Result<usize>,
+    ) -> Poll<Result<usize>> {
+        let Sending { writable, pipe } = &mut *self.sending.lock();
+        loop {
+            let emptied = self.empty(pipe);
+            if let Poll::Ready(sent) = unless_blocked(emptied.and_then(|()| write(pipe))) {
+                *writable = None;
+                return Poll::Ready(sent);
+            }
+            let Some(cx) = &mut cx else { return Poll::Pending };
+            let _context = self.bulk.enter();
+            ready!(self.watch(writable, Interest::WRITABLE)?.poll_write_ready(cx))
+                .map_err(broken)?
+                .clear_ready();
+        }
+    }
+
+    #[inline]
+    fn empty(&self, pipe: &mut Pipe) -> io::Result<()> {
+        while !pipe.is_empty() {
+            pipe.splice_quietly(&self.socket)?;
+        }
+        Ok(())
+    }
+
+    fn write_around(&self, head: &[u8], body: &Region, tail: &[u8]) -> io::Result<usize> {
+        let mut iovecs = iovecs_and(body, iovec(tail.as_ptr(), tail.len()));
+        iovecs.insert(0, iovec(head.as_ptr(), head.len()));
+        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+        // SAFETY: the iovecs cover the three parts, which are only read, and only during the call.
+        checked(unsafe { libc::sendmsg(self.socket.as_raw_fd(), &message(&mut iovecs), flags) })
     }
 
     fn watch<'a>(
         &self,
-        watch: &'a mut Option<AsyncFd<Arc<TcpStream>>>,
+        watch: &'a mut Watch,
         interest: Interest,
     ) -> Result<&'a AsyncFd<Arc<TcpStream>>> {
         Ok(match watch {
@@ -78,25 +143,52 @@ impl FrameSocket {
 fn unless_blocked(result: io::Result<usize>) -> Poll<Result<usize>> {
     match result {
         Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+        Err(cause) if cause.raw_os_error() == Some(libc::EFAULT) => {
+            Poll::Ready(Err(Error::io("cannot use the tensor's memory", cause)))
+        }
         result => Poll::Ready(result.map_err(broken)),
+    }
+}
+
+fn message(iovecs: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeros are a valid `msghdr`.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (iovecs.as_mut_ptr(), iovecs.len() as _);
+    message
+}
+
+impl DirectLink for FrameSocket {
+    fn send(&self, cx: Option<&mut Context<'_>>, outgoing: Outgoing<'_>) -> Poll<Result<usize>> {
+        let Outgoing { head, body, lend, tail, .. } = outgoing;
+        self.poll_write(cx, |pipe| match body {
+            None => self.write(head, SendFlags::empty()),
+            Some(_) if lend && !head.is_empty() => self.write(head, SendFlags::MORE),
+            Some(body) => match lend.then(|| pipe.lend(body)).flatten() {
+                // What stays in the pipe goes with the next call, and so does any error.
+                Some(lent) => self.empty(pipe).map_or(Ok(lent), |()| Ok(lent)),
+                None => self.write_around(head, body, tail),
+            },
+        })
+    }
+
+    fn recv(&self, body: &Region, rest: &mut [u8]) -> Poll<Result<usize>> {
+        assert!(body.is_writable());
+        let mut iovecs = iovecs_and(body, iovec(rest.as_mut_ptr(), rest.len()));
+        // SAFETY: the iovecs cover `body` and `rest`, which are written only during the call.
+        unless_blocked(checked(unsafe {
+            libc::recvmsg(self.socket.as_raw_fd(), &mut message(&mut iovecs), libc::MSG_DONTWAIT)
+        }))
+    }
+
+    fn worth_lending(&self, source: &Region) -> usize {
+        let pays = source.len() >= self.knobs[0] && source.mean_run_len() >= LEND_RUNS_FROM;
+        if self.lends && pays { source.len() - self.knobs[1] } else { 0 }
     }
 }
 
 impl Link for FrameSocket {
     fn poll_send(&self, cx: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
-        let mut writable = self.writable.lock();
-        loop {
-            if let Poll::Ready(sent) = unless_blocked(self.write(frames)) {
-                if sent.as_ref().is_ok_and(|&len| len == frames.len()) {
-                    *writable = None;
-                }
-                return Poll::Ready(sent);
-            }
-            let _context = self.bulk.enter();
-            ready!(self.watch(&mut writable, Interest::WRITABLE)?.poll_write_ready(cx))
-                .map_err(broken)?
-                .clear_ready();
-        }
+        self.poll_write(Some(cx), |_| self.write(frames, SendFlags::empty()))
     }
 
     fn poll_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
@@ -120,6 +212,14 @@ impl Link for FrameSocket {
 
     fn disarm(&self) {
         *self.readable.lock() = None;
+    }
+
+    fn max_streamed(&self) -> usize {
+        if self.lends { crate::knob("MAXS", MAX_LENT) } else { MAX_COPIED }
+    }
+
+    fn direct(&self) -> Option<&dyn DirectLink> {
+        Some(self)
     }
 
     fn memory(&self) -> Option<Arc<dyn MemoryManager>> {

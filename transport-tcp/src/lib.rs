@@ -1,7 +1,7 @@
 //! TCP for tensorlane, with TLS behind the `tls` feature and QUIC behind `quic`.
 //!
-//! Frames have a connection to themselves, so they never wait behind bulk data. That is cut into
-//! chunks and spread over a few more connections, the *lanes*.
+//! Frames share one connection with the values that are streamed. Larger values are cut into chunks
+//! and spread over a few more connections, the *lanes*, so frames never wait behind those.
 //!
 //! ```
 //! use transport_core::transport::Transport;
@@ -13,7 +13,9 @@
 #[cfg(feature = "quic")]
 mod congestion;
 mod frames;
+mod iovecs;
 mod lanes;
+mod pipe;
 #[cfg(feature = "quic")]
 #[doc(hidden)]
 pub mod quic;
@@ -38,6 +40,11 @@ pub use self::quic::Quic;
 use self::{frames::FrameSocket, lanes::Lanes, splice::SpliceMode};
 
 const MAX_LANES: usize = 64;
+/// Frames wait behind no more of a stream than this, and what is on the wire.
+const MAX_UNSENT: u32 = 512 << 10;
+fn knob(n: &str, d: usize) -> usize {
+    std::env::var(n).map_or(d, |it| it.parse::<usize>().unwrap() << 10)
+}
 
 /// The transport named `tcp`.
 #[derive(Debug)]
@@ -100,6 +107,8 @@ impl Transport for Tcp {
         let mut lanes = pairing.sockets(count + 1).await?;
         lanes.iter().for_each(|socket| tune(socket, pairing));
         let frames = lanes.remove(0);
+        let _ =
+            SockRef::from(&frames).set_tcp_notsent_lowat(knob("LOWAT", MAX_UNSENT as usize) as u32);
         #[cfg(feature = "tls")]
         if pairing.encrypt() {
             return tls::secure(self.identity.get()?, pairing, frames, lanes).await;
@@ -113,7 +122,8 @@ impl Transport for Tcp {
             "{count} bulk connections{}",
             if splice_mode == SpliceMode::Off { "" } else { ", spliced" }
         );
-        Ok(Arc::new(FrameSocket::new(frames, Lanes::start(lane_ends), detail)))
+        let lends = splice_mode == SpliceMode::Trusted;
+        Ok(Arc::new(FrameSocket::new(frames, lends, Lanes::start(lane_ends), detail)))
     }
 }
 

@@ -3,30 +3,24 @@
 use std::{
     io,
     net::TcpStream,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::AsRawFd,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use rustix::{
-    net::{RecvFlags, SendFlags},
-    pipe::{PipeFlags, SpliceFlags},
-};
+use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::unix::AsyncFd;
 use transport_core::Region;
 
 use crate::{
+    iovecs::{checked, iovecs},
     lanes::{LaneEnds, Sink, Source},
+    pipe::Pipe,
     splice::{SpliceMode, SplicedPages},
 };
 
-/// The most iovecs that one call takes.
-const MAX_IOVECS: usize = 1024;
 /// The most that one call reads, so that other threads do not wait long for the core.
 const READ_BYTES: usize = 512 << 10;
-const PIPE_BYTES: usize = 1 << 20;
-/// A user's pipes share a quota. One that came out smaller than this is slower than copying.
-const MIN_PIPE_BYTES: usize = 256 << 10;
 
 pub(crate) type Socket = Arc<AsyncFd<TcpStream>>;
 
@@ -36,23 +30,8 @@ pub(crate) fn split(socket: TcpStream, splice_mode: SpliceMode) -> io::Result<La
     let socket = Arc::new(unsafe { AsyncFd::register(socket) }?);
     let spliced = (splice_mode == SpliceMode::Recallable)
         .then(|| Arc::new(SplicedPages::new(socket.clone())));
-    let splice = splice_mode != SpliceMode::Off;
-    Ok((
-        Box::new(Writer { socket: socket.clone(), splice, spliced, pipe: None, in_pipe: 0 }),
-        Box::new(Reader(socket)),
-    ))
-}
-
-/// The iovecs for the front of a host region, up to about `limit` bytes.
-fn iovecs(region: &Region, limit: usize) -> Vec<libc::iovec> {
-    let front = region.slice(0..region.len().min(limit));
-    assert!(front.is_host());
-    let runs = front.runs().take(MAX_IOVECS);
-    runs.map(|run| libc::iovec { iov_base: run.address().cast(), iov_len: run.len }).collect()
-}
-
-fn checked(result: isize) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+    let pipe = Pipe::new(splice_mode != SpliceMode::Off);
+    Ok((Box::new(Writer { socket: socket.clone(), spliced, pipe }), Box::new(Reader(socket))))
 }
 
 fn poll_read(
@@ -69,53 +48,22 @@ fn poll_read(
 
 struct Writer {
     socket: Socket,
-    splice: bool,
     spliced: Option<Arc<SplicedPages>>,
-    /// Made on first use: the end to read, and the end to write.
-    pipe: Option<(OwnedFd, OwnedFd)>,
-    in_pipe: usize,
+    pipe: Pipe,
 }
 
-impl Writer {
-    fn poll_write(
-        &self,
-        cx: &mut Context<'_>,
-        mut write: impl FnMut(&TcpStream) -> io::Result<usize>,
-    ) -> Poll<io::Result<usize>> {
-        loop {
-            let mut ready = ready!(self.socket.poll_write_ready(cx))?;
-            if let Ok(result) = ready.try_io(|it| write(it.get_ref())) {
-                let written = result?;
-                self.spliced.iter().for_each(|spliced| spliced.record_written(written));
-                return Poll::Ready(Ok(written));
-            }
+fn poll_write(
+    (socket, spliced): (&Socket, &Option<Arc<SplicedPages>>),
+    cx: &mut Context<'_>,
+    mut write: impl FnMut(&TcpStream) -> io::Result<usize>,
+) -> Poll<io::Result<usize>> {
+    loop {
+        if let Ok(result) = ready!(socket.poll_write_ready(cx))?.try_io(|it| write(it.get_ref())) {
+            let written = result?;
+            spliced.iter().for_each(|spliced| spliced.record_written(written));
+            return Poll::Ready(Ok(written));
         }
     }
-
-    /// Puts references to the front of `src`'s pages in the empty pipe. `None` if that cannot be
-    /// done, for this memory or at all.
-    fn lend(&mut self, src: &Region) -> Option<usize> {
-        if self.pipe.is_none() && self.splice {
-            // A shortage of descriptors may pass, so that is no reason to stop trying.
-            let pipe = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-            self.splice = enlarge(&pipe.1);
-            self.pipe = self.splice.then_some(pipe);
-        }
-        let (pipe, iovecs) = (&self.pipe.as_ref()?.1, iovecs(src, PIPE_BYTES));
-        // SAFETY: the iovecs cover memory of `src`, which is only read. The kernel counts its own
-        // references to the pages, so they may be freed while they are still in the pipe.
-        let lent = unsafe {
-            libc::vmsplice(pipe.as_raw_fd(), iovecs.as_ptr(), iovecs.len(), libc::SPLICE_F_NONBLOCK)
-        };
-        self.in_pipe = checked(lent).ok().filter(|&len| len > 0)?;
-        self.spliced.iter().for_each(|spliced| spliced.record_spliced(self.in_pipe));
-        Some(self.in_pipe)
-    }
-}
-
-fn enlarge(pipe: &OwnedFd) -> bool {
-    let mut sizes = [PIPE_BYTES, MIN_PIPE_BYTES].into_iter();
-    sizes.any(|size| rustix::pipe::fcntl_setpipe_size(pipe, size).is_ok())
 }
 
 impl Sink for Writer {
@@ -127,7 +75,9 @@ impl Sink for Writer {
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_flush(cx))?;
         let flags = if more { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL };
-        self.poll_write(cx, |socket| Ok(rustix::net::send(socket, bytes, flags)?))
+        poll_write((&self.socket, &self.spliced), cx, |socket| {
+            Ok(rustix::net::send(socket, bytes, flags)?)
+        })
     }
 
     fn poll_region(
@@ -137,10 +87,11 @@ impl Sink for Writer {
         lend: bool,
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_flush(cx))?;
-        if lend && let Some(lent) = self.lend(src) {
+        if lend && let Some(lent) = self.pipe.lend(src) {
+            self.spliced.iter().for_each(|spliced| spliced.record_spliced(lent));
             return Poll::Ready(Ok(lent));
         }
-        self.poll_write(cx, |socket| {
+        poll_write((&self.socket, &self.spliced), cx, |socket| {
             let iovecs = iovecs(src, usize::MAX);
             // SAFETY: the iovecs cover memory of `src`, which is only read, and only during the call.
             checked(unsafe { libc::writev(socket.as_raw_fd(), iovecs.as_ptr(), iovecs.len() as _) })
@@ -148,27 +99,16 @@ impl Sink for Writer {
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while let Some((pipe, _)) = self.pipe.as_ref().filter(|_| self.in_pipe > 0) {
-            let splice = |socket: &TcpStream| {
-                Ok(rustix::pipe::splice(
-                    pipe,
-                    None,
-                    socket,
-                    None,
-                    self.in_pipe,
-                    SpliceFlags::NONBLOCK,
-                )?)
-            };
-            match ready!(self.poll_write(cx, splice))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                moved => self.in_pipe -= moved,
-            }
+        while !self.pipe.is_empty() {
+            ready!(poll_write((&self.socket, &self.spliced), cx, |socket| self
+                .pipe
+                .splice(socket)))?;
         }
         Poll::Ready(Ok(()))
     }
 
     fn can_lend(&self) -> bool {
-        self.splice
+        self.pipe.is_usable()
     }
 
     fn spliced(&self) -> Option<Arc<SplicedPages>> {

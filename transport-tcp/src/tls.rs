@@ -129,7 +129,12 @@ pub(crate) async fn secure(
     }
     let (detail, _context) =
         (format!("{} bulk connections, TLS 1.3", lane_ends.len()), pairing.bulk_runtime().enter());
-    Ok(Arc::new(StreamLink::new(frames).with_memory(Lanes::start(lane_ends)).with_detail(detail)))
+    Ok(Arc::new(
+        StreamLink::new(frames)
+            .encrypting()
+            .with_memory(Lanes::start(lane_ends))
+            .with_detail(detail),
+    ))
 }
 
 enum Side {

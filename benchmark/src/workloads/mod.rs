@@ -2,6 +2,7 @@
 
 mod multiprocess;
 mod scale;
+mod sizes;
 mod standard;
 mod wan;
 
@@ -38,6 +39,7 @@ impl Run<'_> {
             Workload::Kvcache => self.kvcache(),
             Workload::Memory => self.memory(),
             Workload::Mapped => self.mapped(),
+            Workload::Sizes => self.sizes(),
             Workload::Pages => self.pages(),
             Workload::Keys => {
                 let figures = [("keys_time", "x"), ("keys_memory", "x")];

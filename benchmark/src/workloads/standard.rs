@@ -58,7 +58,11 @@ impl Run<'_> {
     }
 
     /// Warms up with `warm` steps, and agrees on how many fill one round.
-    fn steps_per_round(&self, warm: usize, step: impl FnMut() -> Result<()>) -> Result<usize> {
+    pub(super) fn steps_per_round(
+        &self,
+        warm: usize,
+        step: impl FnMut() -> Result<()>,
+    ) -> Result<usize> {
         self.control.barrier()?;
         let typical = percentile(&mut time(warm, step)?, 50);
         let count = (self.plan.seconds / ROUNDS).as_secs_f64() / typical;

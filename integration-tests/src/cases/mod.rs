@@ -57,6 +57,8 @@ fn mutual(name: &'static str, both: fn(&mut Side)) -> Case {
 impl Case {
     /// Applies its settings. A slow machine takes longer to connect, as it does to move bytes.
     pub(crate) fn tune(&self, backend: &Backend, settings: &mut Settings) {
+        // So that the cases' smaller sizes are streamed, and their larger ones take the bulk path.
+        settings.stream_bytes = Some(192 << 10);
         (self.settings)(settings);
         if self.relinks && backend.shrink > 1 {
             settings.silence_limit *= 3;

@@ -22,4 +22,5 @@ mod rendezvous;
 mod routing;
 mod servers;
 mod staging;
+mod streams;
 mod wire;

@@ -26,6 +26,13 @@ fn with<T: transport::Transport>(label: &str, create: fn() -> T) -> Backend {
     Backend::new(label, create().name(), move |builder| builder.transport(Arc::new(create())))
 }
 
+/// A variant that streams all but the huge values, so that a case can interfere with a stream.
+fn streamed(label: &str, transport: &str, encrypt: bool) -> Backend {
+    Backend::new(label, transport, move |builder| {
+        builder.encrypt(encrypt).settings(|it| it.stream_bytes = Some(1 << 30))
+    })
+}
+
 #[cfg(feature = "ucx")]
 fn ucx(label: &str, tls: &'static str) -> Backend {
     Backend::new(label, "ucx", move |builder| {
@@ -41,6 +48,9 @@ fn standard() -> Vec<Backend> {
         Backend::new("tls", "tcp", |builder| builder.encrypt(true)).by_tier(&[], variant),
         plain("shm", "shm").by_tier(&[DataPath], &[DataPath, Transport, Stress]),
         with("shm_ring", || Shm::default().cross_memory_attach(false)).by_tier(&[], variant),
+        streamed("tcp_streamed", "tcp", false).by_tier(variant, &[DataPath, Transport]),
+        streamed("shm_streamed", "shm", false).by_tier(&[], &[DataPath, Transport, Stress]),
+        streamed("tls_streamed", "tcp", true).by_tier(&[], variant),
         plain("quic", "quic").by_tier(&[], &[DataPath, Transport]),
         #[cfg(feature = "ucx")]
         ucx("ucx_shm", "sm").by_tier(&[], &[DataPath, Transport]),
@@ -56,6 +66,7 @@ fn faults() -> Vec<Backend> {
     let backends = [
         plain("host::tcp", "tcp").suite(Suite::Host),
         plain("host::shm", "shm").suite(Suite::Host),
+        streamed("host::shm_streamed", "shm", false).suite(Suite::Host),
         plain("host::quic", "quic").suite(Suite::Host),
         with("host::quic_narrow", || Quic::default().window(512 << 10))
             .suite(Suite::Host)
@@ -63,6 +74,7 @@ fn faults() -> Vec<Backend> {
         #[cfg(feature = "ucx")]
         ucx("host::ucx_shm", "sm").suite(Suite::Host),
         plain("network::tcp", "tcp").suite(Suite::Network),
+        streamed("network::tcp_streamed", "tcp", false).suite(Suite::Network),
         plain("network::quic", "quic").suite(Suite::Network),
         #[cfg(feature = "ucx")]
         ucx("network::ucx_tcp", "tcp").suite(Suite::Network),

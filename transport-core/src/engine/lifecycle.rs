@@ -99,6 +99,7 @@ impl Engine {
             closed: watch::Sender::new(false),
             connection_tasks: Default::default(),
             staging: Staging::new(config.settings.staging_bytes),
+            unseen: Default::default(),
             joins: Default::default(),
             dialers: Default::default(),
             handshakes: Default::default(),

@@ -31,7 +31,7 @@ use self::{
     connect::{Dialers, FallbackLog, HandshakeLocks},
     lifecycle::Closing,
     state::{Deferred, Outputs, SharedState, State},
-    transfer::Staging,
+    transfer::{Staging, UnseenValues},
 };
 use crate::{
     net::Joins,
@@ -56,6 +56,7 @@ struct Engine {
     /// Closing waits for these.
     connection_tasks: TaskTracker,
     staging: Staging,
+    unseen: UnseenValues,
 
     joins: Joins,
     dialers: Dialers,
@@ -83,6 +84,9 @@ impl Engine {
             |deferred| match deferred {
                 Deferred::Spawn(task, connection) => transfer::spawn(self, task, connection),
                 Deferred::Close(connection, last_bytes) => connection.close(last_bytes),
+                Deferred::Write(connection) => connection.start_writing(self),
+                Deferred::Settle(connection, id) => connection.settle(self, id),
+                Deferred::StopStream(connection, task) => connection.stop_stream(self, task),
             },
             |effect| match effect {
                 Effect::Complete(slot, result) => slot.complete(result),

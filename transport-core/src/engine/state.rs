@@ -9,16 +9,18 @@ use std::{
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::{
+    Engine,
     connection::Connection,
     transfer::{Task, TaskHandle},
 };
 use crate::{
-    Key, Result,
+    Key, Result, WorkerName,
     protocol::{
-        Action, Attachment, Command, Effect, Greeting, IdMap, Machine, PeerId, ReceiveRequest,
-        Started, TaskId, Wanted,
+        Action, Attachment, Command, Effect, Greeting, IdMap, Machine, PeerId, ReceiveJob,
+        ReceiveRequest, SendId, ServeId, Started, StreamJob, TaskId, Urgency, Wanted,
     },
     value::Outgoing,
 };
@@ -35,7 +37,14 @@ pub struct SharedState(Mutex<State>);
 pub struct State {
     machine: Machine,
     connections: IdMap<PeerId, Arc<Connection>>,
-    tasks: HashMap<TaskId, TaskHandle>,
+    tasks: HashMap<TaskId, Running>,
+}
+
+/// What carries out one half of a transfer.
+enum Running {
+    Task(TaskHandle),
+    /// The reader or the writer of this link.
+    Stream(Arc<Connection>),
 }
 
 /// What is left to do once the lock has been released.
@@ -50,7 +59,17 @@ pub enum Deferred {
     Spawn(Task, Option<Arc<Connection>>),
     /// With the last bytes to send.
     Close(Arc<Connection>, Vec<u8>),
+    /// Its writer has new work.
+    Write(Arc<Connection>),
+    /// The peer has read what this stream has lent.
+    Settle(Arc<Connection>, ServeId),
+    StopStream(Arc<Connection>, TaskId),
 }
+
+/// The outputs of inputs that were given while a link's reader or writer was locked.
+#[derive(Default)]
+#[must_use]
+pub struct Batch(SmallVec<[Outputs; 2]>);
 
 /// Where a caller finds the frames that will end its operation.
 pub enum Frames {
@@ -85,6 +104,12 @@ impl SharedState {
         self.0.lock().connections.get(&peer).cloned()
     }
 
+    pub fn connection_to(&self, peer: &WorkerName) -> Option<Arc<Connection>> {
+        let mut state = self.0.lock();
+        let peer = state.machine.peer_id(peer);
+        state.connections.get(&peer).cloned()
+    }
+
     /// Up to `limit` of them.
     pub fn connections<List: FromIterator<Arc<Connection>>>(&self, limit: usize) -> List {
         self.0.lock().connections.values().take(limit).cloned().collect()
@@ -107,8 +132,12 @@ impl State {
             let started = self.machine(Instant::now()).send(peer, (step, key), value, |_| {})?;
             return Ok((started, Frames::Nowhere));
         };
-        let started =
-            self.machine.send(peer, (step, key), value, |it| connection.write(it, true))?;
+        let mut is_left = false;
+        let write = |journal: &mut _| is_left = connection.write(journal, Urgency::Now);
+        let started = self.machine.send(peer, (step, key), value, write)?;
+        if is_left {
+            self.machine.mark_unflushed(peer);
+        }
         Ok((started, Frames::On(Arc::downgrade(connection))))
     }
 
@@ -139,6 +168,43 @@ impl State {
         Ok(())
     }
 
+    /// For the writer of `connection`: appends frames to `bytes`, and says whether that was all of them.
+    /// If so, and it `wants_stream`, it gets the next one, or else gives the link back once it has nothing.
+    pub fn take_outgoing(
+        &mut self,
+        connection: &Connection,
+        bytes: &mut Vec<u8>,
+        wants_stream: bool,
+        now: Instant,
+    ) -> (bool, Option<StreamJob>) {
+        let (peer, epoch, machine) = (connection.peer(), connection.epoch(), self.machine(now));
+        let is_drained =
+            machine.journal(peer, epoch).is_none_or(|it| connection.take_frames(it, bytes));
+        let job = (is_drained && wants_stream).then(|| machine.next_stream(peer, epoch)).flatten();
+        match &job {
+            Some(job) => self.add_stream(TaskId::Serve(job.id), connection),
+            None if wants_stream && bytes.is_empty() => connection.end_writing(),
+            None => {}
+        }
+        (is_drained, job)
+    }
+
+    /// For the reader of `connection`: the first chunk of this value has come.
+    pub fn begin_stream(
+        &mut self,
+        connection: &Connection,
+        id: SendId,
+        now: Instant,
+    ) -> Option<ReceiveJob> {
+        let job = self.machine(now).begin_stream(connection.peer(), connection.epoch(), id)?;
+        self.add_stream(TaskId::Receive(job.id), connection);
+        Some(job)
+    }
+
+    fn add_stream(&mut self, id: TaskId, connection: &Connection) {
+        self.tasks.extend(connection.downgrade().upgrade().map(|it| (id, Running::Stream(it))));
+    }
+
     /// A task is about to report its end.
     pub fn forget_task(&mut self, task: TaskId) {
         self.tasks.remove(&task);
@@ -148,33 +214,50 @@ impl State {
     #[inline]
     fn finish(&mut self, own: Option<(TaskId, &mut VecDeque<Command>)>) -> Outputs {
         let Self { machine, connections, .. } = self;
-        machine.flush(|peer, journal, urgent| {
-            connections.get(&peer).into_iter().for_each(|it| it.write(journal, urgent))
+        let mut deferred = Vec::new();
+        machine.flush(|peer, journal, urgency| {
+            if let Some(connection) = connections.get(&peer).filter(|it| it.write(journal, urgency))
+            {
+                deferred.push(Deferred::Write(connection.clone()));
+            }
         });
         let mut effects = SPARE.try_with(Cell::take).unwrap_or_default();
         machine.take_effects(&mut effects);
-        let deferred = if machine.has_actions() { self.act(own) } else { Vec::new() };
+        if machine.has_actions() {
+            self.act(own, &mut deferred);
+        }
         Outputs { effects, deferred }
     }
 
-    fn act(&mut self, mut own: Option<(TaskId, &mut VecDeque<Command>)>) -> Vec<Deferred> {
-        let mut deferred = Vec::new();
+    fn act(
+        &mut self,
+        mut own: Option<(TaskId, &mut VecDeque<Command>)>,
+        deferred: &mut Vec<Deferred>,
+    ) {
         for action in self.machine.take_actions() {
             match (action, &mut own) {
                 (Action::Start(job), _) => {
                     let (id, peer) = (job.task(), job.peer());
                     let (handle, task) = TaskHandle::new(job);
-                    self.tasks.insert(id, handle);
+                    self.tasks.insert(id, Running::Task(handle));
                     let connection = peer.and_then(|peer| self.connections.get(&peer));
                     deferred.push(Deferred::Spawn(task, connection.cloned()));
                 }
                 (Action::Command(id, command), Some((own, list))) if id == *own => {
                     list.push_back(command)
                 }
-                (Action::Command(id, command), _) => {
-                    _ = self.tasks.get(&id).map(|it| it.send(command))
+                (Action::Command(id, command), _) => match (self.tasks.get(&id), id) {
+                    (Some(Running::Task(task)), _) => task.send(command),
+                    (Some(Running::Stream(connection)), TaskId::Serve(id)) => {
+                        deferred.push(Deferred::Settle(connection.clone(), id))
+                    }
+                    _ => {}
+                },
+                (Action::Stop(id), _) => {
+                    if let Some(Running::Stream(connection)) = self.tasks.remove(&id) {
+                        deferred.push(Deferred::StopStream(connection, id));
+                    }
                 }
-                (Action::Stop(id), _) => _ = self.tasks.remove(&id),
                 (Action::CloseLink(peer, last_bytes), _) => {
                     let connection = self.connections.remove(&peer);
                     deferred.extend(connection.map(|it| Deferred::Close(it, last_bytes)));
@@ -191,7 +274,35 @@ impl State {
                 }
             }
         }
-        deferred
+    }
+}
+
+impl Batch {
+    /// Gives the state an input, and keeps what follows from it.
+    #[inline]
+    pub fn feed<R>(&mut self, engine: &Engine, input: impl FnOnce(&mut State) -> R) -> R {
+        let (result, outputs) = engine.state.feed(None, input);
+        self.0.push(outputs);
+        result
+    }
+
+    pub fn extend(&mut self, more: impl IntoIterator<Item = Outputs>) {
+        self.0.extend(more);
+    }
+
+    #[inline]
+    pub fn run(self, engine: &Arc<Engine>) {
+        if !self.0.is_empty() {
+            self.0.into_iter().for_each(|outputs| engine.run(outputs));
+        }
+    }
+
+    /// Like [`run`](Self::run), but does not start the writer of `connection`.
+    pub fn run_but_for_writing(mut self, engine: &Arc<Engine>, connection: &Connection) {
+        let is_own =
+            |it: &Deferred| matches!(it, Deferred::Write(it) if std::ptr::eq(&**it, connection));
+        self.0.iter_mut().for_each(|outputs| outputs.deferred.retain(|it| !is_own(it)));
+        self.run(engine);
     }
 }
 
@@ -204,14 +315,15 @@ impl Outputs {
             *effect = Effect::Nothing;
         }
         // Setting up a loop costs a small message more than asking does.
-        if !deferred.is_empty() {
-            deferred.into_iter().for_each(defer);
-        }
         if !effects.is_empty() {
             effects.drain(..).for_each(effect);
         }
         if effects.capacity() <= MAX_SPARE {
             let _ = SPARE.try_with(|spare| spare.set(effects));
+        }
+        // Last, since a writer may be at work for a while.
+        if !deferred.is_empty() {
+            deferred.into_iter().for_each(defer);
         }
     }
 }

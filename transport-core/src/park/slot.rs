@@ -13,8 +13,9 @@ use super::{
 };
 
 const QUICK: u8 = 0;
-const SLOW: u8 = 1;
-const DONE: u8 = 2;
+const UNDER_WAY: u8 = 1;
+const SLOW: u8 = 2;
+const DONE: u8 = 3;
 
 pub(crate) struct Slot<T> {
     state: AtomicU8,
@@ -38,10 +39,19 @@ impl<T> Slot<T> {
         self.state.load(Ordering::Acquire) == DONE
     }
 
-    /// Whether one more frame may be all that it waits for, so that spinning can pay.
+    /// Whether the link is all that it waits for, so that spinning can pay.
     #[inline]
     pub(crate) fn is_quick(&self) -> bool {
-        self.state.load(Ordering::Acquire) == QUICK
+        self.state.load(Ordering::Acquire) < SLOW
+    }
+
+    /// It needs nothing from the peer before its bytes can go.
+    pub(crate) fn mark_under_way(&self) {
+        self.state.fetch_max(UNDER_WAY, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_under_way(&self) -> bool {
+        matches!(self.state.load(Ordering::Relaxed), UNDER_WAY | DONE)
     }
 
     pub(crate) fn mark_slow(&self) {

@@ -27,6 +27,16 @@ pub enum Action {
     },
 }
 
+/// How soon a link is to write what its session has for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    /// The frames may wait a moment to share a write with later ones.
+    Lazy,
+    Now,
+    /// Now, and `Machine::next_stream` has more.
+    Streams,
+}
+
 /// What the driver does after it has unlocked the machine.
 pub enum Effect {
     Complete(Arc<Slot>, Result<Outcome>),

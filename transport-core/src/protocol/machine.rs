@@ -8,8 +8,8 @@ use std::{
 
 use super::{
     Action, Attachment, Context, DialFailure, DialOrder, Effect, Epoch, Greeting, Journal,
-    OperationId, PeerId, Preferences, Progress, PublicationId, ReceiveRequest, ServeId, SessionId,
-    Slot, Standing, Started, Status, TaskId, TransferId, Work,
+    OperationId, PeerId, Preferences, Progress, PublicationId, ReceiveJob, ReceiveRequest, ServeId,
+    SessionId, Slot, Standing, Started, Status, StreamJob, TaskId, TransferId, Urgency, Work,
     catalog::{Catalog, Request},
     env::{Env, Event, Phase},
     ids::SendId,
@@ -57,16 +57,21 @@ impl Machine {
     }
 
     /// Ends a batch of inputs. Shows `write` the journal of each linked peer that has new frames, and
-    /// whether they are urgent.
+    /// how soon it wants writing.
     #[inline]
-    pub fn flush(&mut self, mut write: impl FnMut(PeerId, &mut Journal, bool)) {
+    pub fn flush(&mut self, mut write: impl FnMut(PeerId, &mut Journal, Urgency)) {
         self.dispatch();
         while self.cx.env.take_own_unflushed() {
             self.handle_own_frames();
         }
         while let Some((peer, urgent)) = self.cx.env.next_unflushed() {
             if let Some(session) = self.cx.peers.session(peer).filter(|it| it.epoch().is_some()) {
-                write(peer, session.journal(), urgent);
+                let urgency = match (session.streams().has_requests(), urgent) {
+                    (true, _) => Urgency::Streams,
+                    (false, true) => Urgency::Now,
+                    (false, false) => Urgency::Lazy,
+                };
+                write(peer, session.journal(), urgency);
             }
         }
     }
@@ -412,6 +417,11 @@ impl Machine {
             Frame::Want { id } => outbound.on_want(cx, peer, id)?,
             Frame::Pull { id, transfer, epoch } => outbound.on_pull(cx, peer, id, transfer, epoch),
             Frame::ToSender { transfer } => outbound.on_bulk_message(cx, peer, transfer, tail)?,
+            Frame::Stream { id, epoch } => outbound.on_stream(cx, peer, id, epoch),
+            Frame::Read { serve } => outbound.on_read(&mut cx.env, peer, serve),
+            Frame::Ready { step, edge, seen } => {
+                _ = cx.peers.session(peer).map(|it| it.streams().on_ready((step, edge), seen))
+            }
             Frame::Stop { transfer } => outbound.on_stop(cx, peer, transfer),
 
             Frame::Fetch { fetch, name, version, describe } => {
@@ -497,6 +507,39 @@ impl Machine {
         let (device_type, refusal) = (device_type.as_str(), refusal.map(Status::from));
         let frame = Frame::Admission { epoch, transport, device_type, refusal };
         self.cx.peers.send(&mut self.cx.env, peer, &frame);
+    }
+}
+
+/// Streams, on the link to `peer` with this epoch. Each ends as the task of a transfer does.
+impl Machine {
+    /// The link's frames, for a driver that writes them after it has unlocked the machine.
+    pub fn journal(&mut self, peer: PeerId, epoch: Epoch) -> Option<&mut Journal> {
+        self.cx.peers.linked(peer, epoch).map(|session| session.journal())
+    }
+
+    /// The next value to write. The link must have been given all frames so far.
+    pub fn next_stream(&mut self, peer: PeerId, epoch: Epoch) -> Option<StreamJob> {
+        self.cx.peers.linked(peer, epoch)?;
+        self.outbound.next_stream(&mut self.cx, peer)
+    }
+
+    /// A value's first chunk has come. `None` if its bytes are to be skipped. A job that ends with
+    /// `Cancelled` is left to a transfer.
+    pub fn begin_stream(&mut self, peer: PeerId, epoch: Epoch, id: SendId) -> Option<ReceiveJob> {
+        self.cx.peers.linked(peer, epoch)?.record_streamed();
+        self.inbound.begin_stream(&mut self.cx, peer, id)
+    }
+
+    /// Bytes of a stream are still coming, so the peer is alive.
+    pub fn record_streamed(&mut self, peer: PeerId, epoch: Epoch) {
+        self.cx.peers.linked(peer, epoch).into_iter().for_each(|it| it.record_streamed());
+    }
+
+    /// A [`Marker::Lent`](super::Marker::Lent) has come, and all before it has been read.
+    pub fn on_lent(&mut self, peer: PeerId, epoch: Epoch, serve: ServeId) {
+        if let Some(session) = self.cx.peers.linked(peer, epoch) {
+            session.send(&mut self.cx.env, &Frame::Read { serve });
+        }
     }
 }
 

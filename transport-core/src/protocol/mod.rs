@@ -40,9 +40,10 @@ mod transfer;
 mod wire;
 
 pub(crate) use self::{
-    effect::{Action, Effect},
+    effect::{Action, Effect, Urgency},
     ids::{
-        Epoch, IdMap, OperationId, PeerId, PublicationId, ServeId, SessionId, TaskId, TransferId,
+        Epoch, IdMap, OperationId, PeerId, PublicationId, SendId, ServeId, SessionId, TaskId,
+        TransferId,
     },
     inbound::{ReceiveRequest, Wanted},
     machine::Machine,
@@ -53,9 +54,9 @@ pub(crate) use self::{
     },
     transfer::{
         Answer, BulkPath, Capabilities, Command, Destination, Job, PARTS_IN_FLIGHT, Part,
-        Placement, Progress, ReceiveJob, ServeJob, Source, Work, Written,
+        Placement, Progress, ReceiveJob, ServeJob, Source, StreamJob, Work, Written,
     },
-    wire::{Status, mismatch},
+    wire::{Marker, Status, mismatch},
 };
 
 /// What the owners above `session` work with.

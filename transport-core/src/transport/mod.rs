@@ -16,10 +16,11 @@
 //! | Stay within the limit on locked memory | [`LockedMemory`] |
 //! | Block, or copy on several cores | [`blocking()`], [`spread()`], [`offer_core()`] |
 //! | Make a region of a peer's list of runs | [`views_of_runs`] |
-//! | Copy memory that something else may be writing | [`copy_racy`] |
+//! | Copy memory that something else may be writing | [`copy_racy`], [`copy_streaming`] |
 //! | Decide what to trust | [`Counterpart`], [`trusted_variable`], [`is_privileged`] |
 
 mod blocking;
+mod direct;
 mod environment;
 mod first_error;
 mod inbound;
@@ -31,6 +32,7 @@ mod runs;
 mod scheduler;
 mod spread;
 mod stream;
+mod streaming;
 
 use std::{
     os::fd::BorrowedFd,
@@ -42,6 +44,7 @@ use async_trait::async_trait;
 
 pub use self::{
     blocking::blocking,
+    direct::{DirectLink, Outgoing},
     environment::{is_privileged, trusted_variable},
     first_error::FirstError,
     inbound::{Chunk, Inbound, Landing},
@@ -53,6 +56,7 @@ pub use self::{
     scheduler::offer_core,
     spread::spread,
     stream::StreamLink,
+    streaming::{copy_streaming, finish_streaming},
 };
 pub(crate) use self::{memory::cannot_map, scheduler::request_slice};
 use crate::{Code, Device, DeviceType, Error, Result};
@@ -154,6 +158,23 @@ pub trait Link: Send + Sync + 'static {
     /// Says that callers are spinning, so that no thread need be woken for arriving frames until
     /// the next [`poll_recv`](Self::poll_recv).
     fn disarm(&self) {}
+
+    /// Whether [`poll_send`](Self::poll_send) works on each byte for longer than a copy does. The
+    /// engine then never calls it under the worker's lock.
+    fn encrypts(&self) -> bool {
+        false
+    }
+
+    /// The largest value that is better streamed, between the frames, than moved by the bulk path. A
+    /// stream takes no message to set up and wakes no thread, but has one core on each side.
+    fn max_streamed(&self) -> usize {
+        1 << 20
+    }
+
+    /// How to stream values with no copy by the engine, if that can be done. It must not change.
+    fn direct(&self) -> Option<&dyn DirectLink> {
+        None
+    }
 
     /// The bulk path. Without one, large values travel in frames, which costs two copies.
     fn memory(&self) -> Option<Arc<dyn MemoryManager>> {

@@ -41,17 +41,28 @@ pub struct StreamLink<S> {
     stream: Mutex<Pin<Box<S>>>,
     memory: Option<Arc<dyn MemoryManager>>,
     detail: String,
+    encrypts: bool,
 }
 
 impl<S> StreamLink<S> {
     /// A link over `stream`.
     pub fn new(stream: S) -> Self {
-        Self { stream: Mutex::new(Box::pin(stream)), memory: None, detail: String::new() }
+        Self {
+            stream: Mutex::new(Box::pin(stream)),
+            memory: None,
+            detail: String::new(),
+            encrypts: false,
+        }
     }
 
     /// Adds a bulk path beside the stream.
     pub fn with_memory(self, memory: Arc<dyn MemoryManager>) -> Self {
         Self { memory: Some(memory), ..self }
+    }
+
+    /// Sets [`Link::encrypts`].
+    pub fn encrypting(self) -> Self {
+        Self { encrypts: true, ..self }
     }
 
     /// Sets [`Link::detail`].
@@ -77,6 +88,10 @@ impl<S: AsyncRead + AsyncWrite + Send + 'static> Link for StreamLink<S> {
         let mut buffer = ReadBuf::new(buffer);
         let read = self.stream.lock().as_mut().poll_read(cx, &mut buffer);
         read.map_ok(|()| buffer.filled().len()).map_err(|cause| Error::io("read", cause))
+    }
+
+    fn encrypts(&self) -> bool {
+        self.encrypts
     }
 
     fn memory(&self) -> Option<Arc<dyn MemoryManager>> {

@@ -258,16 +258,22 @@ impl Landing {
 
     /// A checksum of `len` bytes every `step`, which is all of them unless that is longer.
     fn sum(&self, len: usize, step: usize) -> u32 {
-        let (mut sum, mut bytes) = (crc32fast::Hasher::new(), vec![0; len]);
+        // Summing many places at once is several times as fast.
+        let (mut sum, mut bytes, mut filled) =
+            (crc32fast::Hasher::new(), vec![0; len.max(4096)], 0);
         for tensor in self.on_host() {
             let end = (step > len).then(|| tensor.nbytes().saturating_sub(len));
             for offset in (0..tensor.nbytes()).step_by(step.max(len)).chain(end) {
-                let bytes = &mut bytes[..len.min(tensor.nbytes() - offset)];
+                if filled + len > bytes.len() {
+                    sum.update(&bytes[..std::mem::take(&mut filled)]);
+                }
+                let place = &mut bytes[filled..][..len.min(tensor.nbytes() - offset)];
                 // SAFETY: as in `watch`.
-                unsafe { tensor.gather(offset, bytes) };
-                sum.update(bytes);
+                unsafe { tensor.gather(offset, place) };
+                filled += place.len();
             }
         }
+        sum.update(&bytes[..filled]);
         sum.finalize()
     }
 

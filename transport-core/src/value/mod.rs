@@ -25,7 +25,7 @@ pub(crate) use self::{
     in_use::{Counts, Holder, Purpose, Reservation},
     landing::{Conflict, Landing},
     outgoing::Outgoing,
-    source::SourceId,
+    source::{Reading, SourceId},
     ties::{Form, Ties},
 };
 use crate::{Error, Result, Settings, Tensor};

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Claimed, Holder, Purpose, Reservation, SourceId, Ties, codec, source::SourceState};
+use super::{
+    Claimed, Holder, Purpose, Reading, Reservation, SourceId, Ties, codec, source::SourceState,
+};
 use crate::{Code, Error, Result, Value};
 
 pub(crate) struct Outgoing {
@@ -106,9 +108,10 @@ impl Outgoing {
     ///
     /// # Errors
     /// `DataLoss` if one has before, and it has been overwritten since.
-    pub(crate) fn check_intact(&self) -> Result<()> {
-        if self.source_state().is_none_or(|source_state| source_state.read_again()) {
-            return Ok(());
+    pub(crate) fn read_again(&self) -> Result<Reading> {
+        let Some(filed) = &self.filed else { return Ok(Reading::default()) };
+        if let Some(reading) = filed.1.read_again() {
+            return Ok(reading);
         }
         let error =
             Error::new(Code::DataLoss, "the source was overwritten before a receive had taken it");

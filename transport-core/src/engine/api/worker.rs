@@ -163,7 +163,14 @@ impl Worker {
 
     fn post(&self, key: &Key, value: Value) -> Result<Delivery> {
         let (engine, value) = (self.engine(), self.claim(value)?);
+        let is_large = value.nbytes() > engine.config.settings.eager_bytes;
+        let connection = is_large.then(|| engine.state.connection_to(&key.dst().worker)).flatten();
+        // A receive may be waiting for it already.
+        connection.iter().for_each(|connection| connection.catch_up(engine));
         let (started, frames) = engine.with_state(|state| state.send(self.step, key, value))?;
+        if let Some(connection) = connection.filter(|_| !started.slot.is_under_way()) {
+            connection.expect_request();
+        }
         Ok(Handle::new(engine.clone(), started, frames, OnDrop::CarryOn, done))
     }
 

@@ -155,9 +155,18 @@ impl Engine {
         let (transport, choice) = (paths.all()[0].transport().clone(), paths.choice());
         let capabilities = paths.all().iter().map(Path::capabilities).collect();
         let timer = PollTimer::new().map_err(transient)?;
-        let connection = Arc::new(Connection::new(peer, epoch, paths, timer));
-        let resumed = resumed.is_some();
-        let link = Attachment { session, resumed, epoch, offset, choice, paths: capabilities };
+        let connection = Connection::new(peer, epoch, paths, timer);
+        let (resumed, max_streamed) =
+            (resumed.is_some(), connection.link().max_streamed().min(1 << 30));
+        let link = Attachment {
+            session,
+            resumed,
+            epoch,
+            offset,
+            choice,
+            paths: capabilities,
+            max_streamed,
+        };
         self.with_state(|state| state.attach(&greeting, link, &connection)).map_err(transient)?;
         tracing::info!(target: "tensorlane", peer = %greeting.name, %transport, "connected");
         self.connection_tasks.spawn(connection.run(self.clone(), channel.into_stream()));

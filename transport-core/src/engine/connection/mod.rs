@@ -1,13 +1,15 @@
 //! A link in use: its transports, its frames, and how callers and the control thread poll it.
 
 mod fd_parker;
-mod frames;
+mod link;
 mod paths;
 mod poll_timer;
+mod reader;
 mod spin;
+mod writer;
 
 pub(super) use self::{
-    frames::Connection,
+    link::Connection,
     paths::{Path, Paths, Reach, Side, capabilities, outranked_by},
     poll_timer::PollTimer,
     spin::{MayBlock, spin},

@@ -22,6 +22,8 @@ use crate::{Error, Result};
 /// costs several round trips, so the wait grows to a small share of the time that callers have been spinning.
 pub const SHORTEST: Duration = Duration::from_millis(2);
 const LONGEST: Duration = Duration::from_millis(8);
+/// How long a stream or an offer waits for a caller.
+const HURRIED: Duration = Duration::from_micros(400);
 const SHARE_OF_STREAK: u32 = 32;
 
 pub struct PollTimer {
@@ -39,6 +41,10 @@ struct Streak {
 impl Streak {
     fn new(now: Instant) -> Self {
         Self { began: now, set_at: now, length: Duration::ZERO }
+    }
+
+    fn is_hurried(&self, now: Instant) -> bool {
+        self.length == HURRIED && now < self.set_at + HURRIED
     }
 
     /// The timer is being set. Returns for how long.
@@ -67,9 +73,24 @@ impl PollTimer {
         Ok(Self { timer, streak: Mutex::new(Streak::new(Instant::now())) })
     }
 
-    /// Ends once callers have stayed away for one period, or sooner.
-    pub async fn next(&self) {
-        self.set(&mut self.streak.lock(), Instant::now());
+    /// Has it expire once callers have stayed away for one period, unless it has been hurried.
+    pub fn renew(&self) {
+        let (mut streak, now) = (self.streak.lock(), Instant::now());
+        if !streak.is_hurried(now) {
+            self.set(streak.renew(now));
+        }
+    }
+
+    /// Has it expire in a moment, unless a caller pushes it back.
+    pub fn hurry(&self, now: Instant) {
+        let mut streak = self.streak.lock();
+        if !streak.is_hurried(now) {
+            (streak.set_at, streak.length) = (now, HURRIED);
+            self.set(HURRIED);
+        }
+    }
+
+    pub async fn expired(&self) {
         // The timer is never read: each expiry is an edge of its own.
         if let Ok(mut expired) = self.timer.readable().await {
             expired.clear_ready();
@@ -80,11 +101,11 @@ impl PollTimer {
     #[inline]
     pub fn postpone(&self, now: Instant) -> bool {
         let half_due = self.streak.try_lock().filter(|it| now >= it.set_at + it.length / 2);
-        half_due.map(|mut streak| self.set(&mut streak, now)).is_some()
+        half_due.map(|mut streak| self.set(streak.renew(now))).is_some()
     }
 
-    fn set(&self, streak: &mut Streak, now: Instant) {
-        let it_value = Timespec { tv_sec: 0, tv_nsec: streak.renew(now).subsec_nanos() as _ };
+    fn set(&self, length: Duration) {
+        let it_value = Timespec { tv_sec: 0, tv_nsec: length.subsec_nanos() as _ };
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
         // It fails only for arguments that are out of range.
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);

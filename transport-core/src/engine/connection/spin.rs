@@ -16,8 +16,22 @@ use crate::{engine::Engine, protocol::Slot};
 
 const YIELD_AFTER: Duration = Duration::from_micros(20);
 const TURNS_PER_CLOCK_READING: usize = 8;
-/// Each spin in a row that finds nothing doubles the waits that skip it, up to 2^8.
-const MAX_MISSES: u32 = 9;
+/// After this many spins in a row that find nothing in time, each further one doubles the waits that
+/// skip it, up to 2^8.
+const FREE_MISSES: u32 = 4;
+const MAX_MISSES: u32 = FREE_MISSES + 8;
+/// A wait that was shorter than this is taken for a stall, and not for a pause in the traffic. The
+/// next spin may then last twice as long as it did.
+const STALL: Duration = Duration::from_millis(10);
+const LONGEST_RECOVERY: Duration = Duration::from_millis(2);
+/// Such overtime is at most this share of all time, and no more than so much is saved up.
+const OVERTIME_SHARE: u32 = 8;
+const SAVED_OVERTIME: Duration = Duration::from_millis(4);
+/// The longest that a caller moves streams. Its thread may have other work, or a signal to handle.
+const LONGEST_STREAMING: Duration = Duration::from_millis(4);
+/// What a caller has written may take the peer this long to read: for each KiB, and at the most.
+const DRAIN_PER_KIB: Duration = Duration::from_nanos(400);
+const LONGEST_DRAIN: Duration = Duration::from_millis(1);
 /// A yield that takes this long has let another thread run.
 const SWITCH: Duration = Duration::from_nanos(1500);
 /// And one that takes this long has lost the core to long work, where parking would have won it back.
@@ -37,9 +51,22 @@ pub enum MayBlock {
 pub struct SpinStats {
     misses: u32,
     skips: u32,
+    /// When the last wait began, unless its spin found the result.
+    missed_at: Option<Instant>,
+    /// When all the overtime so far will have been paid for.
+    overtime_paid_at: Option<Instant>,
     /// Spins in a row that ended just after another thread had the core.
     shared: u32,
     no_yield_until: Option<Instant>,
+}
+
+/// How a spin has ended.
+#[derive(Clone, Copy)]
+enum Ending {
+    Hit,
+    /// It has found its result, but only with overtime.
+    LateHit,
+    Miss,
 }
 
 impl SpinStats {
@@ -53,20 +80,45 @@ impl SpinStats {
         }
     }
 
-    fn record_end(&mut self, hit: bool, switched: bool) {
-        self.misses = if hit { 0 } else { MAX_MISSES.min(self.misses + 1) };
-        self.skips = (1u32 << self.misses >> 1).saturating_sub(1);
-        self.shared = if hit && switched { self.shared.wrapping_add(1) } else { 0 };
+    /// How much longer than usual a spin that begins now may last.
+    ///
+    /// A caller that has parked answers late, so its peer's spin finds nothing and parks too. Only a spin
+    /// that outlasts one wake-up gets both sides out of that.
+    fn overtime(&self, now: Instant) -> Duration {
+        let last_wait = self.missed_at.map(|at| now - at).filter(|wait| *wait < STALL);
+        last_wait.map_or(Duration::ZERO, |wait| {
+            let owed = self.overtime_paid_at.map_or(Duration::ZERO, |at| at - now) / OVERTIME_SHARE;
+            (wait * 2).min(LONGEST_RECOVERY).min(SAVED_OVERTIME.saturating_sub(owed))
+        })
     }
 
-    /// Polls until `slot` is no longer quick or `budget` is spent.
+    fn record_overtime(&mut self, now: Instant, used: Duration) {
+        let from = self.overtime_paid_at.map_or(now, |at| at.max(now));
+        self.overtime_paid_at = Some(from + used * OVERTIME_SHARE);
+    }
+
+    fn record_end(&mut self, began: Instant, ending: Ending, switched: bool) {
+        self.misses = match ending {
+            Ending::Hit => 0,
+            Ending::LateHit | Ending::Miss => MAX_MISSES.min(self.misses + 1),
+        };
+        // After a late hit the peer is awake, so the next spin shows whether a usual one can succeed.
+        (self.skips, self.missed_at) = match ending {
+            Ending::Miss => ((1 << self.misses.saturating_sub(FREE_MISSES)) - 1, Some(began)),
+            Ending::Hit | Ending::LateHit => (0, None),
+        };
+        self.shared =
+            if self.missed_at.is_none() && switched { self.shared.wrapping_add(1) } else { 0 };
+    }
+
+    /// Polls until `slot` is no longer quick, or nothing has been streamed for `budget`.
     #[inline]
     fn spin(
         &mut self,
         engine: &Arc<Engine>,
         connections: &[Arc<Connection>],
         slot: &Slot,
-        budget: Duration,
+        (budget, deadline): (Duration, Option<Instant>),
     ) {
         let started = Instant::now();
         let mut now = started;
@@ -76,10 +128,13 @@ impl SpinStats {
             now = Instant::now();
         }
         connections.iter().for_each(|connection| connection.postpone_poll(engine, now));
-        let may_yield = !self.cores_are_busy(started);
+        let (may_yield, overtime) = (!self.cores_are_busy(started), self.overtime(started));
         let (mut at_once, mut switched) = (self.shared > 0, false);
+        let (mut quiet_since, mut written) = (started, 0);
+        let mut patience =
+            budget + drain_time(connections.iter().map(|it| it.take_undrained()).sum());
         'spin: loop {
-            let yields = may_yield && (at_once || now - started >= YIELD_AFTER);
+            let yields = may_yield && (at_once || now - quiet_since >= YIELD_AFTER);
             if yields {
                 thread::yield_now();
                 let away = now.elapsed();
@@ -87,29 +142,58 @@ impl SpinStats {
                 switched = away >= SWITCH;
                 at_once &= switched;
             }
+            let mut has_streamed = false;
             for _ in 0..if yields { 1 } else { TURNS_PER_CLOCK_READING } {
-                connections.iter().for_each(|connection| connection.spin(engine, now));
+                for streamed in connections.iter().map(|connection| connection.spin(engine, now)) {
+                    has_streamed |= streamed.any();
+                    written += streamed.written();
+                }
                 if !slot.is_quick() {
                     break 'spin;
+                }
+                if has_streamed {
+                    break;
                 }
                 std::hint::spin_loop();
             }
             now = Instant::now();
-            if now - started >= budget {
+            if has_streamed {
+                (quiet_since, patience) = (now, patience.max(budget + drain_time(written)));
+                connections.iter().for_each(|connection| connection.postpone_poll(engine, now));
+            }
+            let is_overdue = now - started >= budget.max(LONGEST_STREAMING)
+                || deadline.is_some_and(|deadline| now >= deadline && now - started >= budget);
+            if is_overdue || now - quiet_since >= patience + overtime {
                 break;
             }
         }
-        self.record_end(!slot.is_quick(), switched);
+        let (is_hit, late) = (!slot.is_quick(), (now - quiet_since).saturating_sub(patience));
+        if !overtime.is_zero() {
+            self.record_overtime(now, late.min(overtime));
+        }
+        // A stall of our own may have passed since the clock was read, and is no reason to stop spinning.
+        let ending = match (is_hit || late.is_zero(), late.is_zero() || overtime.is_zero()) {
+            (true, true) => Ending::Hit,
+            (true, false) => Ending::LateHit,
+            (false, _) => Ending::Miss,
+        };
+        self.record_end(started, ending, switched);
     }
 }
 
-/// A copy of the statistics, unless they say to skip this spin.
+fn drain_time(bytes: usize) -> Duration {
+    (DRAIN_PER_KIB * u32::try_from(bytes >> 10).unwrap_or(u32::MAX)).min(LONGEST_DRAIN)
+}
+
+/// A copy of the statistics, unless they say to skip this spin and there is nothing to write.
 #[inline]
-fn consult(stats: &Mutex<SpinStats>) -> Option<SpinStats> {
+fn consult(stats: &Mutex<SpinStats>, has_work: bool) -> Option<SpinStats> {
     let mut stats = stats.lock();
-    let skips = stats.skips;
-    stats.skips = skips.saturating_sub(1);
-    (skips == 0).then_some(*stats)
+    if stats.skips == 0 || has_work {
+        return Some(*stats);
+    }
+    (stats.skips, stats.missed_at) = (stats.skips - 1, Some(Instant::now()));
+    None
 }
 
 /// Polls `connections` until `slot` is done or the budget is spent. On busy cores it then sleeps on the
@@ -126,12 +210,16 @@ pub fn spin(
     if let [first, ..] = connections
         && !budget.is_zero()
         && slot.is_quick()
-        && let Some(mut stats) = consult(first.spin_stats())
+        && let Some(mut stats) = consult(first.spin_stats(), first.is_writing())
     {
-        stats.spin(engine, connections, slot, budget);
+        let deadline = if let MayBlock::Until(deadline) = may_block { deadline } else { None };
+        connections.iter().for_each(|connection| connection.begin_spin());
+        stats.spin(engine, connections, slot, (budget, deadline));
         *first.spin_stats().lock() = stats;
-        if slot.is_done() {
-            return connections.iter().for_each(|connection| connection.record_spin_hit());
+        let is_done = slot.is_done();
+        connections.iter().for_each(|connection| connection.end_spin(is_done));
+        if is_done {
+            return;
         }
     }
     if let [connection] = connections
@@ -152,15 +240,41 @@ mod tests {
     use super::*;
 
     #[test]
-    fn misses_double_the_skipped_spins_and_a_hit_ends_that() {
+    fn only_many_misses_skip_spins_and_a_hit_ends_that() {
         let stats = Mutex::new(SpinStats::default());
-        let skipped_after = |hit| {
-            stats.lock().record_end(hit, false);
-            (0..).take_while(|_| consult(&stats).is_none()).count()
+        let skipped_after = |ending| {
+            stats.lock().record_end(Instant::now(), ending, false);
+            (0..).take_while(|_| consult(&stats, false).is_none()).count()
         };
-        let skipped = [false; 10].map(skipped_after);
-        assert_eq!(skipped, [0, 1, 3, 7, 15, 31, 63, 127, 255, 255]);
-        assert_eq!(skipped_after(true), 0);
+        let skipped = [Ending::Miss; 13].map(skipped_after);
+        assert_eq!(skipped, [0, 0, 0, 0, 1, 3, 7, 15, 31, 63, 127, 255, 255]);
+        // A late hit earns one more try, and no more.
+        assert_eq!([Ending::LateHit, Ending::Miss].map(skipped_after), [0, 255]);
+        assert_eq!([Ending::Hit, Ending::Miss].map(skipped_after), [0, 0]);
+    }
+
+    #[test]
+    fn only_the_spin_after_a_short_wait_that_was_missed_gets_overtime() {
+        let (mut stats, began) = (SpinStats::default(), Instant::now());
+        let mut overtime = |ending, micros| {
+            stats.record_end(began, ending, false);
+            stats.overtime(began + Duration::from_micros(micros)).as_micros()
+        };
+        assert_eq!([300, 5000, 20_000].map(|it| overtime(Ending::Miss, it)), [600, 2000, 0]);
+        assert_eq!([Ending::Hit, Ending::LateHit].map(|it| overtime(it, 300)), [0, 0]);
+    }
+
+    #[test]
+    fn overtime_takes_an_eighth_of_the_time_at_most() {
+        let (mut stats, start) = (SpinStats::default(), Instant::now());
+        let mut used = Duration::ZERO;
+        for began in (0..1000).map(|it| start + Duration::from_millis(3 * it)) {
+            let overtime = stats.overtime(began);
+            stats.record_overtime(began, overtime);
+            stats.record_end(began, Ending::Miss, false);
+            used += overtime;
+        }
+        assert!((370..=380).contains(&used.as_millis()), "{used:?} of 3 s");
     }
 
     #[test]

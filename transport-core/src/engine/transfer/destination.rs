@@ -1,9 +1,12 @@
 //! A caller's `out`: making way for a value, getting that back out, and erasing one that failed.
 
 use std::{
+    collections::VecDeque,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
 
 use crate::{
     DType, Error, Region, Result, Tensor, Value,
@@ -16,6 +19,33 @@ use crate::{
 
 const UNSEEN_AFTER: Duration = Duration::from_millis(20);
 const ERASE_STEP: usize = 256 << 10;
+
+/// Values that have landed with nobody waiting, each with when it is to be summed. One task sees to
+/// all of them, since starting one wakes a thread.
+#[derive(Clone, Default)]
+pub struct UnseenValues(Arc<Mutex<VecDeque<(Instant, Weak<Landing>)>>>);
+
+impl UnseenValues {
+    /// Runs until none is left.
+    async fn watch(self) {
+        let mut next = self.0.lock().front().cloned();
+        while let Some((due, landing)) = next {
+            if landing.strong_count() > 0 {
+                tokio::time::sleep_until(due.into()).await;
+            }
+            if landing.strong_count() > 0 {
+                tokio::spawn(Landing::watch(landing, tokio::task::yield_now));
+            }
+            // While values keep coming, this stays asleep for most of the time.
+            if self.0.lock().len() == 1 {
+                tokio::time::sleep_until(due.into()).await;
+            }
+            let mut waiting = self.0.lock();
+            waiting.pop_front();
+            next = waiting.front().cloned();
+        }
+    }
+}
 
 impl Engine {
     /// Ends once `landing` may write to its `out`. See [`Landing::begin`].
@@ -39,10 +69,11 @@ impl Engine {
 
     /// Has the value of a receive that has ended summed, unless its result is soon taken.
     pub(in crate::engine) fn watch_unseen(&self, landing: Weak<Landing>) {
-        self.bulk.spawn(async move {
-            tokio::time::sleep(UNSEEN_AFTER).await;
-            Landing::watch(landing, tokio::task::yield_now).await
-        });
+        let mut waiting = self.unseen.0.lock();
+        waiting.push_back((Instant::now() + UNSEEN_AFTER, landing));
+        if waiting.len() == 1 {
+            self.bulk.spawn(self.unseen.clone().watch());
+        }
     }
 
     /// A copy of `value` in host memory.

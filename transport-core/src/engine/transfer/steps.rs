@@ -331,11 +331,7 @@ impl<'a> Transfer<'a> {
     /// On a link with no bulk path: has the protocol put these bytes in a message.
     async fn read(&self, piece: Region) -> Result<()> {
         let (piece, staged) = self.stage_if(!piece.is_host(), piece, false).await?;
-        self.report(Progress::Read(&|tail| {
-            let start = tail.len();
-            tail.resize(start + piece.len(), 0);
-            piece.copy_to(&mut tail[start..]);
-        }));
+        self.report(Progress::Read(&|tail| piece.append_to(tail)));
         self.unstage(staged).await
     }
 

@@ -1,10 +1,10 @@
 //! Reading the frame that announces a value.
 
-use super::arrivals::Body;
+use super::{arrivals::Body, stream::Stream};
 use crate::{
     Code, Error, Result, Settings, Value,
     protocol::{
-        PeerId, TransferId,
+        Epoch, PeerId, TransferId,
         env::{Env, Phase},
         ids::SendId,
         wire::TransferMode,
@@ -47,7 +47,10 @@ impl<'a> Announcement<'a> {
         match self.mode {
             TransferMode::Eager if bytes.len() == form.nbytes() => Ok(Contents::Eager(form, bytes)),
             TransferMode::OnRequest if bytes.is_empty() => Ok(Contents::OnRequest(form)),
-            TransferMode::Bulk | TransferMode::Asked(_)
+            TransferMode::Bulk
+            | TransferMode::Asked(_)
+            | TransferMode::Streamable
+            | TransferMode::Streaming(_)
                 if bytes.is_empty() && form.nbytes() > 0 =>
             {
                 Ok(Contents::Bulk(form))
@@ -59,6 +62,15 @@ impl<'a> Announcement<'a> {
     /// The prefetch in which the sender is already pushing the value.
     pub fn prefetch(&self) -> Option<TransferId> {
         if let TransferMode::Asked(transfer) = self.mode { Some(transfer) } else { None }
+    }
+
+    /// How far it is from being streamed, over a link with this epoch.
+    pub fn stream(&self, link: Option<Epoch>) -> Stream {
+        match self.mode {
+            TransferMode::Streaming(epoch) if link == Some(epoch) => Stream::Requested(epoch),
+            TransferMode::Streaming(_) | TransferMode::Streamable => Stream::Offered,
+            _ => Stream::No,
+        }
     }
 
     pub fn body(&mut self, contents: Contents<'_>) -> Result<Body> {

@@ -10,6 +10,7 @@ use std::{
     sync::Arc,
 };
 
+use super::stream::Stream;
 use crate::{
     Code, Error, Result, Value,
     protocol::{
@@ -35,6 +36,7 @@ pub struct Arrival {
     /// The sender's id for it, while the sender waits for a verdict.
     send: Option<SendId>,
     body: Body,
+    stream: Stream,
     /// Whether its bytes fail their checksum. It keeps its place until a receive has reported that.
     damaged: bool,
     claim: Claim,
@@ -84,8 +86,8 @@ impl Arrival {
         cost: usize,
     ) -> Box<Self> {
         let (edge, turn) = (edge.map(Box::from), Turn::new(place.arrival.number()));
-        let (damaged, claim, misfit) = (false, Claim::Queued, None);
-        Box::new(Self { place, edge, send, body, damaged, claim, turn, misfit, cost })
+        let (stream, damaged, claim, misfit) = (Stream::No, false, Claim::Queued, None);
+        Box::new(Self { place, edge, send, body, stream, damaged, claim, turn, misfit, cost })
     }
 
     /// What a receive took and nobody looked at: a value, or why that is lost.
@@ -229,6 +231,47 @@ impl Arrival {
         if let (Body::Offered(form), Some(id)) = (&self.body, self.send) {
             self.body = Body::Requested(form.clone());
             cx.peers.send(&mut cx.env, self.place.peer, &Frame::Want { id });
+        }
+    }
+
+    pub fn set_stream(&mut self, stream: Stream) {
+        self.stream = stream;
+    }
+
+    /// Its bytes have begun to come, and no receive can have them.
+    pub fn skip_stream(&mut self) {
+        if let Stream::Requested(_) = self.stream {
+            self.stream = Stream::Skipped;
+        }
+    }
+
+    pub fn awaits_stream(&self) -> bool {
+        matches!((&self.body, self.stream), (Body::Bulk(..), Stream::Requested(_)))
+    }
+
+    /// Asks the sender for a stream, unless that has been done. Says whether one will come.
+    pub fn request_stream(&mut self, cx: &mut Context) -> bool {
+        let (Body::Bulk(form, _), Some(id)) = (&self.body, self.send) else { return false };
+        cx.peers.session(self.place.peer).is_some_and(|session| {
+            form.nbytes() <= session.streams().limit()
+                && self.stream.request(&mut cx.env, session, id)
+        })
+    }
+
+    /// Asks for its bytes before a receive has it.
+    pub fn ask_ahead(&mut self, cx: &mut Context) {
+        match self.stream {
+            Stream::Offered => _ = self.request_stream(cx),
+            _ => self.request_body(cx),
+        }
+    }
+
+    /// Whether its bytes are here, or are on their way in or between the frames.
+    pub fn comes_with_frames(&self) -> bool {
+        match self.body {
+            Body::Held(_) | Body::Requested(_) => true,
+            Body::Bulk(..) => matches!(self.stream, Stream::Requested(_) | Stream::Begun),
+            Body::Offered(_) | Body::Lost(_) => false,
         }
     }
 

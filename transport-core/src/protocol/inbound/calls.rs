@@ -33,10 +33,14 @@ impl Inbound {
         };
         // Most receives have nothing to check when they bind, and nothing to do but wait.
         let is_plain = keyed && step == 0 && key.incarnation().is_none();
-        let busy_key = (has_queued || keyed && self.transfers.can_prefetch()).then(|| key.clone());
+        let target = Target::new(out, placement);
+        let is_small = target.nbytes().is_some_and(|it| it <= cx.env.settings().eager_bytes);
+        let may_ask = self.transfers.can_prefetch()
+            || !is_small && peer.is_some_and(|peer| target.expects_stream(cx, peer, key.edge()));
+        let busy_key = (has_queued || keyed && may_ask).then(|| key.clone());
         let (kind, slot) = (if keyed { "recv" } else { "fetch" }, Some(started.slot.clone()));
         let operation = Operation::new(started.id, kind, (step, key), peer, slot);
-        self.receives.insert(id, Receive::new(id, operation, wanted, Target::new(out, placement)));
+        self.receives.insert(id, Receive::new(id, operation, wanted, target));
         match (peer, &busy_key) {
             (Some(peer), Some(key)) if has_queued => self.match_sender(cx, peer, step, key.edge()),
             (None, _) if has_queued => self.match_any_sender(cx, id),
@@ -48,7 +52,9 @@ impl Inbound {
             if is_bound && !is_plain {
                 self.bind(cx, id);
             }
-            busy_key.iter().for_each(|key| self.prefetch(cx, peer, step, key.edge()));
+        }
+        if let Some((peer, key)) = peer.zip(busy_key) {
+            self.ask_ahead(cx, peer, step, key.edge());
         }
         self.match_pending(cx);
         started

@@ -75,12 +75,15 @@ impl Inbound {
             }
             if let Some((send, session)) = arrival.send().zip(peer.session()) {
                 let taken = Frame::Taken { id: send };
+                let queue = arrival.edge().and_then(|edge| self.queues.get(place.step, edge));
+                let more = queue.is_some_and(|queue| queue.has_value(place.peer));
                 match via {
-                    Via::Frames => session.send_lazily(&mut cx.env, &taken),
-                    Via::Bulk { .. } => session.send(&mut cx.env, &taken),
+                    Via::Frames => session.send_taken(&mut cx.env, send, more),
+                    Via::Stream if more => session.send_lazily(&mut cx.env, &taken),
+                    Via::Stream | Via::Bulk { .. } => session.send(&mut cx.env, &taken),
                     Via::Lease { lease, .. } => session.begin_lease(lease, send),
                 }
-                if via.is_bulk() {
+                if via.is_bulk() && !matches!(via, Via::Stream) {
                     session.record_bulk_receive();
                 }
             }
@@ -138,6 +141,7 @@ impl Inbound {
         let operation = receive.operation();
         let (step, key) = (operation.step(), operation.key());
         if receive.wanted().is_keyed() {
+            receive.stop_waiting(cx);
             self.queues.entry(step, key.edge()).remove_waiter(receive.waiter());
             self.queues.prune(step, key.edge());
             // It may have held up receives that could take what it could not.

@@ -6,11 +6,12 @@ use super::{
     Announcement, Inbound,
     announcement::{Contents, check_edge},
     arrivals::{Arrival, overhead},
+    stream::Stream,
 };
 use crate::{
     Code, Error, Result, key,
     protocol::{
-        Context, Outcome, PeerId,
+        Context, Outcome, PeerId, ReceiveJob,
         ids::{ReceiveId, SendId},
         outcome::Place,
         wire::{Frame, mismatch},
@@ -30,8 +31,10 @@ impl Inbound {
         let contents = cx.env.dead_steps().check(step).and_then(|()| value.read(&cx.env));
         let contents = contents.and_then(|it| check_edge(cx.env.settings(), edge).map(|()| it));
         if let Some(session) = cx.peers.session(peer) {
-            let is_bulk = matches!(contents, Ok(Contents::Bulk(_)));
+            let is_streamable = value.stream(None) != Stream::No;
+            let is_bulk = matches!(contents, Ok(Contents::Bulk(_))) && !is_streamable;
             session.prefetches().record_seen(edge, if is_bulk { value.tail } else { &[] });
+            session.streams().record_seen(edge, is_streamable);
         }
         if let Ok(Contents::Eager(form, bytes)) = &contents
             && !value.damaged
@@ -45,6 +48,7 @@ impl Inbound {
                 self.arrivals.insert(&mut cx.env, arrival)?;
                 self.queues.entry(step, edge).enqueue(peer, id, false);
                 self.match_sender(cx, peer, step, edge);
+                self.ask_ahead(cx, peer, step, edge);
             }
             Err(error) => {
                 cx.peers.send(&mut cx.env, peer, &Frame::Dropped { id, status: (&error).into() })
@@ -98,17 +102,30 @@ impl Inbound {
         if edge.is_some_and(|edge| !self.queues.is_awaited(step, edge, peer)) {
             self.make_room(cx, cost).map_err(|error| error.context("at the receiver"))?;
         }
-        let incarnation = cx
-            .peers
-            .session(peer)
-            .ok_or_else(|| Error::unavailable("the session has ended"))?
-            .incarnation();
+        let session =
+            cx.peers.session(peer).ok_or_else(|| Error::unavailable("the session has ended"))?;
+        let (incarnation, stream) = (session.incarnation(), value.stream(session.epoch()));
         let place = Place { step, peer, incarnation, arrival: cx.env.new_id() };
         let mut arrival = Arrival::new(place, edge, Some(value.id), value.body(contents)?, cost);
+        arrival.set_stream(stream);
         if value.damaged {
             arrival.mark_damaged();
         }
         Ok(arrival)
+    }
+
+    /// The bytes of a value have begun to come as a stream. `None` if they are to be skipped.
+    pub fn begin_stream(
+        &mut self,
+        cx: &mut Context,
+        peer: PeerId,
+        send: SendId,
+    ) -> Option<ReceiveJob> {
+        let arrival = self.arrivals.get_mut(self.arrivals.of_send(peer, send)?)?;
+        let taker = arrival.taker().and_then(|taker| self.receives.get_mut(taker));
+        let job = taker.and_then(|it| it.begin_stream(cx, &mut self.transfers, arrival));
+        arrival.skip_stream();
+        job
     }
 
     /// Makes room for `cost` more unclaimed memory, at the expense of the peers that have gone.

@@ -12,7 +12,6 @@ use crate::{
         Context, PeerId,
         ids::{ArrivalId, ReceiveId, SendId},
         outcome::Place,
-        wire::Frame,
     },
     value::Form,
 };
@@ -48,7 +47,7 @@ impl Inbound {
             match rematch {
                 Rematch::Edge((peer, step, edge)) => {
                     self.match_sender(cx, peer, step, &edge);
-                    self.prefetch(cx, peer, step, &edge);
+                    self.ask_ahead(cx, peer, step, &edge);
                 }
                 Rematch::AnySender(id) => self.match_any_sender(cx, id),
             }
@@ -140,20 +139,6 @@ impl Inbound {
         any
     }
 
-    /// Starts the transfer of the receive that is next for `peer` on this key, if the edge is warm
-    /// and nothing has arrived on it.
-    #[inline]
-    pub(super) fn prefetch(&mut self, cx: &mut Context, peer: PeerId, step: u64, edge: &str) {
-        if self.transfers.can_prefetch()
-            && let Some(queue) = self.queues.get(step, edge)
-            && let Some((_, id)) = queue.next_waiter(peer)
-            && queue.queued(peer).next().is_none()
-            && let Some(receive) = self.receives.get_mut(id)
-        {
-            receive.prefetch(cx, &mut self.transfers);
-        }
-    }
-
     /// The path of a small message: from its frame into the receive that was waiting for it. If
     /// anything is unusual it changes nothing, and returns `None`.
     #[inline]
@@ -169,7 +154,7 @@ impl Inbound {
         let filled = self.receives.get(id)?.fill_at_once(form, bytes, cx.env.settings())?;
         queue.remove_waiter(waiter);
         self.queues.prune(step, edge);
-        session.send_lazily(&mut cx.env, &Frame::Taken { id: send });
+        session.send_taken(&mut cx.env, send, false);
         let place =
             Place { step, peer, incarnation: session.incarnation(), arrival: cx.env.new_id() };
         self.complete(cx, id, place, filled, (bytes.len(), None));

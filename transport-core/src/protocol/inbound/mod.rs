@@ -6,8 +6,9 @@
 //!
 //! On one key, one receive at a time takes a value of each peer. Only so can a cancelled receive
 //! give its value back to the head of the key while receives still complete in the order in which
-//! they were posted.
+//! they were posted. The bytes of the next values are asked for `ahead` all the same.
 
+mod ahead;
 mod announcement;
 mod any_peer;
 mod arrivals;
@@ -22,6 +23,7 @@ mod prefetch;
 mod queues;
 mod receive;
 mod receives;
+mod stream;
 mod taking;
 mod target;
 

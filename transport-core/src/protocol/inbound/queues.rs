@@ -25,8 +25,8 @@ pub struct KeyQueue {
     /// The places of lost values. They are apart, since most receives from any peer have no use for
     /// them.
     gaps: Option<Box<PeerQueue<PeerId, ArrivalId>>>,
-    /// Peers whose head value is being taken.
-    busy: SmallVec<[PeerId; 2]>,
+    /// Peers whose head value is being taken, and that value.
+    busy: SmallVec<[(PeerId, ArrivalId); 1]>,
 }
 
 #[derive(Default)]
@@ -135,16 +135,22 @@ impl KeyQueue {
     pub fn begin_taking(&mut self, waiter: Waiter, peer: PeerId, id: ArrivalId) {
         self.remove_waiter(waiter);
         self.dequeue(peer, id);
-        self.busy.push(peer);
+        self.busy.push((peer, id));
     }
 
     pub fn end_taking(&mut self, peer: PeerId) {
-        self.busy.retain(|busy| *busy != peer);
+        self.busy.retain(|(busy, _)| *busy != peer);
     }
 
     #[inline]
     pub fn is_busy(&self, peer: PeerId) -> bool {
-        self.busy.contains(&peer)
+        self.taken_from(peer).is_some()
+    }
+
+    /// The value of `peer` that a receive is taking.
+    #[inline]
+    pub fn taken_from(&self, peer: PeerId) -> Option<ArrivalId> {
+        self.busy.iter().find(|(busy, _)| *busy == peer).map(|&(_, id)| id)
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Error, Result, Settings, Value,
     protocol::{
-        Backup, Context, PeerId, Work,
+        Backup, Context, PeerId, ReceiveJob, Work,
         env::Env,
         ids::{ArrivalId, ReceiveId},
         operation::{Operation, check_incarnation},
@@ -27,6 +27,8 @@ pub struct Receive {
     wanted: Wanted,
     target: Target,
     state: State,
+    /// Whether its sender has been told that it waits for a stream.
+    has_told_sender: bool,
 }
 
 enum State {
@@ -42,7 +44,14 @@ enum State {
 impl Receive {
     #[inline]
     pub fn new(id: ReceiveId, operation: Operation, wanted: Wanted, target: Target) -> Box<Self> {
-        Box::new(Self { id, operation, wanted, target, state: State::Waiting })
+        Box::new(Self {
+            id,
+            operation,
+            wanted,
+            target,
+            state: State::Waiting,
+            has_told_sender: false,
+        })
     }
 
     pub fn operation(&self) -> &Operation {
@@ -139,6 +148,44 @@ impl Receive {
         let is_awaited = self.operation.slot().is_some_and(|slot| slot.is_awaited());
         let needs_backup = self.target.nbytes().is_some() && !is_awaited;
         Some((value, needs_backup.then(|| Backup::Bytes(bytes.to_vec()))))
+    }
+
+    /// Tells its sender that it waits, if it expects a stream, and says whether it does.
+    pub fn tell_sender(&mut self, cx: &mut Context) -> bool {
+        let edge = self.operation.key().edge();
+        if let (State::Waiting, false) = (&self.state, self.has_told_sender)
+            && self.operation.peer().is_some_and(|it| self.target.expects_stream(cx, it, edge))
+        {
+            self.has_told_sender = true;
+            self.send_ready(cx, true);
+        }
+        self.has_told_sender
+    }
+
+    /// It ends without a value.
+    pub fn stop_waiting(&self, cx: &mut Context) {
+        if self.has_told_sender {
+            self.send_ready(cx, false);
+        }
+    }
+
+    fn send_ready(&self, cx: &mut Context, is_waiting: bool) {
+        if let Some(session) = self.operation.peer().and_then(|peer| cx.peers.session(peer)) {
+            let (step, edge) = (self.operation.step(), self.operation.key().edge());
+            let seen = is_waiting.then(|| session.streams().seen());
+            session.send(&mut cx.env, &Frame::Ready { step, edge, seen });
+        }
+    }
+
+    /// The bytes of its value have begun to come as a stream. `None` if it is not waiting for that.
+    pub fn begin_stream(
+        &mut self,
+        cx: &mut Context,
+        transfers: &mut ReceivingTransfers,
+        arrival: &mut Arrival,
+    ) -> Option<ReceiveJob> {
+        let State::Taking(taking) = &mut self.state else { return None };
+        taking.begin_stream(cx, transfers, (self.id, &self.operation, &self.target), arrival)
     }
 
     /// Starts its transfer ahead of its value, if that can be done.

@@ -6,6 +6,7 @@ use super::{
     arrivals::{Arrival, Body},
     inline::Held,
     prefetch::Handover,
+    stream::Stream,
     target::Target,
 };
 use crate::{
@@ -39,7 +40,7 @@ pub struct Taking {
 
 #[derive(Clone, Copy)]
 enum Stage {
-    /// It has no transfer. It waits for a link or for the bytes of a small value, if for anything.
+    /// It has no transfer. It waits for a link or for bytes that it has asked for, if for anything.
     Idle,
     Moving(TransferId, Via),
     /// A task that was stopped, or that is erasing, has yet to end.
@@ -53,6 +54,8 @@ enum Stage {
 pub enum Via {
     /// In frames, or by a copy within the worker.
     Frames,
+    /// Between the frames.
+    Stream,
     /// It is `warm` if the sender began the transfer unasked.
     Bulk { warm: bool },
     /// It is mapped under this lease, through a link or not. The sender hears when that ends.
@@ -90,7 +93,7 @@ pub struct Success {
 
 impl Via {
     pub fn is_bulk(self) -> bool {
-        matches!(self, Self::Bulk { .. } | Self::Lease { is_bulk: true, .. })
+        matches!(self, Self::Stream | Self::Bulk { .. } | Self::Lease { is_bulk: true, .. })
     }
 }
 
@@ -171,7 +174,13 @@ impl Taking {
                 }
                 Source::Local(value.clone())
             }
-            Body::Bulk(..) if is_linked(cx) => Source::Link(self.peer),
+            Body::Bulk(..) if is_linked(cx) => {
+                if target.can_stream() && arrival.request_stream(cx) {
+                    return Next::Wait;
+                }
+                arrival.set_stream(Stream::No);
+                Source::Link(self.peer)
+            }
             _ => {
                 arrival.request_body(cx);
                 return Next::Wait;
@@ -189,33 +198,15 @@ impl Taking {
         arrival: &Arrival,
         source: Source,
     ) {
-        let (transfer, borrowed, placement) =
-            (cx.env.new_id(), arrival.is_borrowed(), target.placement());
         let (is_bulk, can_map) = match &source {
             Source::Link(_) => (true, true),
             Source::Local(value) => {
-                (false, borrowed && value.tensors().all(|it| it.device().is_host()))
+                (false, arrival.is_borrowed() && value.tensors().all(|it| it.device().is_host()))
             }
         };
-        let mapped = placement.mapped && can_map;
-        let like_source = borrowed && arrival.edge().is_some() && placement.device.is_none();
-        if let (Some(out), None) = (&self.given, &self.landing) {
-            self.landing = Some(Landing::new(out.clone(), self.form.clone()));
-        }
-        let job = ReceiveJob {
-            id: transfer,
-            source,
-            destination: target.destination(
-                self.landing.as_ref(),
-                &self.form,
-                (mapped, like_source),
-            ),
-            checked: cx.env.settings().checksum
-                || cx.peers.session(self.peer).is_some_and(|session| session.is_checked()),
-            source_id: arrival.source_id(operation.key().name()),
-            slot: operation.slot().cloned(),
-            span: operation.span().clone(),
-        };
+        let mapped = target.placement().mapped && can_map;
+        let job = self.job(cx, (operation, target), arrival, source, mapped);
+        let transfer = job.id;
         operation.mark_slow();
         transfers.start(cx, (id, self.peer), job, None);
         if let Some(send) = arrival.send().filter(|_| is_bulk) {
@@ -227,6 +218,53 @@ impl Taking {
             (false, false) => Via::Frames,
         };
         self.stage = Stage::Moving(transfer, via);
+    }
+
+    /// The bytes of its value have begun to come as a stream. `None` if it is not waiting for that.
+    pub fn begin_stream(
+        &mut self,
+        cx: &mut Context,
+        transfers: &mut ReceivingTransfers,
+        (id, operation, target): (ReceiveId, &Operation, &Target),
+        arrival: &mut Arrival,
+    ) -> Option<ReceiveJob> {
+        let is_waiting = matches!((self.stage, &self.goal), (Stage::Idle, Goal::Succeed));
+        (is_waiting && arrival.awaits_stream()).then_some(())?;
+        arrival.set_stream(Stream::Begun);
+        let job = self.job(cx, (operation, target), arrival, Source::Link(self.peer), false);
+        transfers.start_stream(job.id, (id, self.peer));
+        self.stage = Stage::Moving(job.id, Via::Stream);
+        Some(job)
+    }
+
+    fn job(
+        &mut self,
+        cx: &mut Context,
+        (operation, target): (&Operation, &Target),
+        arrival: &Arrival,
+        source: Source,
+        mapped: bool,
+    ) -> ReceiveJob {
+        let like_source = arrival.is_borrowed()
+            && arrival.edge().is_some()
+            && target.placement().device.is_none();
+        if let (Some(out), None) = (&self.given, &self.landing) {
+            self.landing = Some(Landing::new(out.clone(), self.form.clone()));
+        }
+        ReceiveJob {
+            id: cx.env.new_id(),
+            source,
+            destination: target.destination(
+                self.landing.as_ref(),
+                &self.form,
+                (mapped, like_source),
+            ),
+            checked: cx.env.settings().checksum
+                || cx.peers.session(self.peer).is_some_and(|session| session.is_checked()),
+            source_id: arrival.source_id(operation.key().name()),
+            slot: operation.slot().cloned(),
+            span: operation.span().clone(),
+        }
     }
 
     fn succeed(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::arrivals::Arrival;
 use crate::{
     Key, Result, Settings, Spec, Value,
-    protocol::{Destination, Placement},
+    protocol::{Context, Destination, PeerId, Placement},
     value::{Claimed, Form, Landing, Out, Ties},
 };
 
@@ -55,6 +55,22 @@ impl Target {
     /// The size of `out`, if there is one.
     pub fn nbytes(&self) -> Option<usize> {
         self.out.as_ref().map(|out| out.claimed.nbytes())
+    }
+
+    /// Whether the link's reader can put a value there by itself.
+    pub fn can_stream(&self) -> bool {
+        let is_ordinary = || self.placement.is_plain() && !self.placement.mapped;
+        self.out.as_ref().map_or_else(is_ordinary, |out| out.claimed.on_host())
+    }
+
+    /// Whether the value from `peer` on this edge is likely to be one that is streamed.
+    pub fn expects_stream(&self, cx: &mut Context, peer: PeerId, edge: &str) -> bool {
+        let eager_bytes = cx.env.settings().eager_bytes;
+        self.can_stream()
+            && cx.peers.session(peer).is_some_and(|session| match self.nbytes() {
+                Some(nbytes) => nbytes > eager_bytes && nbytes <= session.streams().limit(),
+                None => session.streams().is_warm(edge),
+            })
     }
 
     /// `out`, if there is one, as arranged for a value of this form.

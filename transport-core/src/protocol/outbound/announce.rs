@@ -27,7 +27,8 @@ pub struct Announcement<'a> {
 }
 
 impl Announcement<'_> {
-    /// Adds the frame to the session's journal. `written` runs as soon as it is there.
+    /// Adds the frame to the session's journal. `written` runs as soon as it is there, unless the
+    /// value's bytes are to share a write with it.
     #[inline]
     pub fn write(
         self,
@@ -44,8 +45,14 @@ impl Announcement<'_> {
             value.nbytes() == 0 || value.nbytes() <= eager_bytes && value.distinct.on_host();
         // About the memory that it needs at the receiver.
         let cost = if small { HELD.of_value(value.whole()) + value.nbytes() } else { 0 };
+        let is_streamable = value.nbytes() <= session.streams().limit() && value.distinct.on_host();
         let mode = match (peer, to) {
             (PeerId::LOCAL, _) => TransferMode::Local,
+            (_, Addressee::Edge(edge)) if !small && is_streamable => {
+                let epoch = session.epoch().filter(|_| session.streams().is_ready(step, edge));
+                epoch.map_or(TransferMode::Streamable, TransferMode::Streaming)
+            }
+            _ if !small && is_streamable => TransferMode::Streamable,
             (_, Addressee::Edge(edge)) if !small => session
                 .prefetches()
                 .asked_for(step, edge, value)
@@ -67,9 +74,12 @@ impl Announcement<'_> {
                 value.distinct.append_to(tail);
             }
         })?;
-        written(session);
+        match mode {
+            TransferMode::Streaming(_) => session.streams().request(id),
+            _ => written(session),
+        }
         if let Addressee::Edge(edge) = to {
-            session.prefetches().record_announced(step, edge);
+            session.record_announced(step, edge);
         }
         if mode == TransferMode::Eager {
             session.credit().take(id, cost);

@@ -6,6 +6,8 @@ use crate::{Error, Fate, Result, protocol::wire::TransferMode};
 pub struct Delivery {
     stage: Stage,
     verdict: Verdict,
+    /// Streams that have yet to report whether they got to their end.
+    streams: u32,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -26,7 +28,8 @@ enum Verdict {
     /// We have taken the value back, and wait to hear whether a receive was faster.
     Revoked(Error),
     Taken,
-    Failed(Error),
+    /// The fate holds only if a receive could have succeeded.
+    Failed(Error, Fate),
 }
 
 impl Delivery {
@@ -35,7 +38,7 @@ impl Delivery {
         self.stage = match mode {
             TransferMode::Eager | TransferMode::Local => Stage::Committed(mode),
             TransferMode::OnRequest => Stage::Offered(mode),
-            TransferMode::Bulk | TransferMode::Asked(_) => Stage::Offered(TransferMode::Bulk),
+            _ => Stage::Offered(TransferMode::Bulk),
         };
     }
 
@@ -44,6 +47,25 @@ impl Delivery {
         if let Stage::Offered(mode) = self.stage {
             self.stage = Stage::Committed(mode);
         }
+    }
+
+    pub fn begin_stream(&mut self) {
+        self.streams += 1;
+    }
+
+    pub fn end_stream(&mut self) {
+        self.streams -= 1;
+    }
+
+    /// Whether a receive may have all that it needs, for all that we know yet.
+    pub fn may_be_taken(&self) -> bool {
+        self.is_committed() || self.streams > 0
+    }
+
+    /// Why it was revoked, once it is plain that no receive can have been faster.
+    pub fn revoked_in_time(&self) -> Option<Error> {
+        let Verdict::Revoked(error) = &self.verdict else { return None };
+        (!self.may_be_taken()).then(|| error.clone())
     }
 
     fn mode(&self) -> Option<TransferMode> {
@@ -88,7 +110,7 @@ impl Delivery {
     /// The peer says that a receive has taken the value.
     #[inline]
     pub fn taken(&mut self) -> Result<()> {
-        if !self.is_committed() {
+        if !self.may_be_taken() {
             return Err(Error::protocol("it took what it never had"));
         }
         self.verdict = Verdict::Taken;
@@ -97,11 +119,10 @@ impl Delivery {
 
     /// The first error wins. `fate` holds only if a receive could have succeeded.
     pub fn fail(&mut self, error: Error, fate: Fate) {
-        let fate = if self.is_committed() { fate } else { Fate::NotDelivered };
         self.verdict = match &self.verdict {
-            Verdict::Open => Verdict::Failed(error.with_fate(fate)),
-            Verdict::Revoked(first) => Verdict::Failed(first.clone().with_fate(fate)),
-            Verdict::Taken | Verdict::Failed(_) => return,
+            Verdict::Open => Verdict::Failed(error, fate),
+            Verdict::Revoked(first) => Verdict::Failed(first.clone(), fate),
+            Verdict::Taken | Verdict::Failed(..) => return,
         };
     }
 
@@ -111,7 +132,10 @@ impl Delivery {
         match &self.verdict {
             Verdict::Open | Verdict::Revoked(_) => None,
             Verdict::Taken => Some(Ok(())),
-            Verdict::Failed(error) => Some(Err(error.clone())),
+            Verdict::Failed(error, fate) => {
+                let fate = if self.is_committed() { *fate } else { Fate::NotDelivered };
+                Some(Err(error.clone().with_fate(fate)))
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     Code, Error, Fate, Key, Result, Value, key,
     protocol::{
         Context, Epoch, IdMap, Journal, OperationId, Outcome, PeerId, Progress, PublicationId,
-        ServeId, Slot, Started, TransferId, Work,
+        ServeId, Slot, Started, StreamJob, TransferId, Work,
         env::{Env, Event, Phase},
         ids::{Id, ReceiveId, SendId, ids_where},
         operation::Operation,
@@ -67,6 +67,12 @@ impl Send {
             transport: None,
         })
     }
+}
+
+/// A large value that `peer` may ask for.
+fn on_offer(sends: &mut IdMap<SendId, Box<Send>>, peer: PeerId, id: SendId) -> Option<&mut Send> {
+    let send = sends.get_mut(&id).map(|it| &mut **it);
+    send.filter(|send| send.peer == peer && send.delivery.is_on_offer(TransferMode::Bulk))
 }
 
 impl Outbound {
@@ -166,6 +172,10 @@ impl Outbound {
                 send.value.take().into_iter().for_each(|value| cx.env.release(value));
             }
             Ok(TransferMode::Bulk | TransferMode::Asked(_)) => send.operation.mark_slow(),
+            Ok(TransferMode::Streaming(_)) => {
+                send.operation.slot().iter().for_each(|slot| slot.mark_under_way());
+                cx.env.mark_unflushed(peer, true);
+            }
             _ => {}
         }
         self.sends.insert(id, send);
@@ -216,24 +226,64 @@ impl Outbound {
         epoch: Epoch,
     ) {
         // A request that is replayed from an earlier link is stale. The receiver asks again.
-        if cx.peers.linked(peer, epoch).is_some() {
+        if let Some(session) = cx.peers.linked(peer, epoch) {
+            session.streams().withdraw(id);
             self.serve(cx, peer, id, transfer);
         }
     }
 
+    /// The peer asks for a value as a stream.
+    pub fn on_stream(&mut self, cx: &mut Context, peer: PeerId, id: SendId, epoch: Epoch) {
+        if let Some(Send { value: Some(value), .. }) = on_offer(&mut self.sends, peer, id)
+            && let Some(session) = cx.peers.linked(peer, epoch)
+            && value.distinct.on_host()
+            && u32::try_from(value.nbytes()).is_ok()
+        {
+            session.streams().request(id);
+            cx.env.mark_unflushed(peer, true);
+        }
+    }
+
+    /// Starts the oldest stream that `peer` has asked for.
+    pub fn next_stream(&mut self, cx: &mut Context, peer: PeerId) -> Option<StreamJob> {
+        loop {
+            let session = cx.peers.session(peer)?;
+            let (send, checked) = (session.streams().next_request()?, session.is_checked());
+            let Some(Send { value: Some(value), delivery, serve, tasks, .. }) =
+                on_offer(&mut self.sends, peer, send)
+            else {
+                continue;
+            };
+            match value.read_again() {
+                Ok(reading) => {
+                    serve.iter().for_each(|&earlier| self.transfers.stop(&mut cx.env, earlier));
+                    let id = self.transfers.start_stream(&mut cx.env, peer, send);
+                    (*serve, *tasks) = (Some(id), *tasks + 1);
+                    delivery.begin_stream();
+                    let value = value.distinct.value().clone();
+                    return Some(StreamJob { id, send, value, reading, checked });
+                }
+                Err(error) => self.revoke(cx, send, error),
+            }
+        }
+    }
+
+    pub fn on_read(&mut self, env: &mut Env, peer: PeerId, serve: ServeId) {
+        self.transfers.on_read(env, peer, serve);
+    }
+
     fn serve(&mut self, cx: &mut Context, peer: PeerId, id: SendId, transfer: TransferId) {
-        let send = self.sends.get_mut(&id).filter(|send| send.peer == peer);
-        let send = send.filter(|send| send.delivery.is_on_offer(TransferMode::Bulk));
         let Some(Send { value: Some(value), operation, serve, tasks, .. }) =
-            send.map(|it| &mut **it)
+            on_offer(&mut self.sends, peer, id)
         else {
             return self.transfers.on_stop(cx, peer, transfer);
         };
-        if let Err(error) = value.check_intact() {
+        if let Err(error) = value.read_again() {
             self.transfers.on_stop(cx, peer, transfer);
             return self.revoke(cx, id, error);
         }
         serve.iter().for_each(|&earlier| self.transfers.stop(&mut cx.env, earlier));
+        operation.mark_slow();
         let source = (id, value.distinct.value());
         *serve = self.transfers.start(cx, (peer, transfer), source, operation.span());
         *tasks += u32::from(serve.is_some());
@@ -259,10 +309,15 @@ impl Outbound {
 
     /// The task of a transfer has ended.
     pub fn served(&mut self, cx: &mut Context, serve: ServeId, result: Result<()>, work: Work) {
+        let is_stream = self.transfers.is_stream(serve);
         let Some((id, served)) = self.transfers.on_ended(cx, serve, result, &work) else { return };
         let Some(send) = self.sends.get_mut(&id) else { return };
         (send.tasks, send.transport) = (send.tasks - 1, work.transport);
+        if is_stream {
+            send.delivery.end_stream();
+        }
         match served {
+            Served::Confirmed if is_stream => send.delivery.commit(),
             Served::Confirmed => {
                 send.delivery.commit();
                 send.value.iter().for_each(Outgoing::record_read);
@@ -270,7 +325,10 @@ impl Outbound {
             Served::Interrupted => {}
             Served::Failed(error) => self.revoke(cx, id, error),
         }
-        self.resolve(cx, id);
+        match self.sends.get(&id).and_then(|send| send.delivery.revoked_in_time()) {
+            Some(error) => self.give_up(cx, id, error, Fate::NotDelivered),
+            None => self.resolve(cx, id),
+        }
     }
 
     /// The peer says that a receive has taken the value, or why none will.
@@ -289,7 +347,12 @@ impl Outbound {
             return Ok(());
         };
         match verdict {
-            Ok(()) => send.delivery.taken().map(|()| self.resolve(cx, id)),
+            Ok(()) => {
+                send.delivery.taken()?;
+                send.serve.iter().for_each(|&serve| self.transfers.stop(&mut cx.env, serve));
+                self.resolve(cx, id);
+                Ok(())
+            }
             Err(error) => {
                 self.give_up(cx, id, error, Fate::NotDelivered);
                 Ok(())
@@ -311,7 +374,7 @@ impl Outbound {
         if send.delivery.is_announced() {
             cx.peers.send(&mut cx.env, send.peer, &Frame::Revoke { id, status: theirs.into() });
         }
-        if !send.delivery.is_committed() {
+        if !send.delivery.may_be_taken() {
             return self.give_up(cx, id, error, Fate::NotDelivered);
         }
         send.serve.iter().for_each(|&serve| self.transfers.stop(&mut cx.env, serve));
@@ -433,7 +496,7 @@ impl Outbound {
     /// Whether the peer can have no more of it than its form, and nothing has gone wrong.
     #[cfg(test)]
     pub fn is_only_offered(&self, id: SendId) -> bool {
-        self.sends.get(&id).is_some_and(|it| !it.delivery.is_committed() && it.delivery.is_open())
+        self.sends.get(&id).is_some_and(|it| !it.delivery.may_be_taken() && it.delivery.is_open())
     }
 
     #[cfg(test)]

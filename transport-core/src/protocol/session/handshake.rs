@@ -77,4 +77,6 @@ pub struct Attachment {
     pub choice: Choice,
     /// Those of each connected transport, in the order of the choice.
     pub paths: Arc<[Capabilities]>,
+    /// The largest value that the link streams.
+    pub max_streamed: usize,
 }

@@ -13,6 +13,7 @@ mod peers;
 mod pings;
 mod prefetch;
 mod state;
+mod streams;
 
 pub use self::{
     failover::Choice,

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Attachment, Greeting, Journal, Standing, credit::Credit, failover::Failover, pings::Pings,
-    prefetch::Prefetches,
+    prefetch::Prefetches, streams::Streams,
 };
 use crate::{
     Error, Result,
@@ -16,7 +16,7 @@ use crate::{
         env::Env,
         ids::{Id, SendId},
         steps::Tombstones,
-        wire::{Frame, Framing, GoodbyeReason, RawFrame},
+        wire::{Frame, Framing, GoodbyeReason, Marker, RawFrame},
     },
 };
 
@@ -31,7 +31,9 @@ pub struct Session {
 
     /// The furthest that the peer's stream has come, whole frames or not. Replays do not count.
     position: u64,
-    /// Whether that has grown since `checked_at`, and when it last had before that.
+    /// How often the bytes of a stream have been seen to come.
+    stream_reports: u64,
+    /// Whether either has grown since `checked_at`, and when it last had before that.
     has_new_bytes: bool,
     checked_at: Instant,
     alive_at: Instant,
@@ -41,6 +43,9 @@ pub struct Session {
     leases: IdMap<TransferId, SendId>,
     credit: Credit,
     prefetches: Prefetches,
+    streams: Streams,
+    /// Whether we have announced a value since a receive last took one of the peer's.
+    has_replied: bool,
     failover: Failover,
     pings: Pings,
 }
@@ -80,6 +85,7 @@ impl Session {
             link,
             dead_steps: Tombstones::default(),
             position: 0,
+            stream_reports: 0,
             has_new_bytes: false,
             checked_at: env.now(),
             alive_at: env.now(),
@@ -87,6 +93,8 @@ impl Session {
             leases: IdMap::default(),
             credit: Credit::new(0),
             prefetches: Prefetches::default(),
+            streams: Streams::default(),
+            has_replied: false,
             failover: Failover::default(),
             pings: Pings::default(),
         }
@@ -134,6 +142,11 @@ impl Session {
         &mut self.prefetches
     }
 
+    #[inline]
+    pub fn streams(&mut self) -> &mut Streams {
+        &mut self.streams
+    }
+
     pub fn failover(&mut self) -> &mut Failover {
         &mut self.failover
     }
@@ -164,10 +177,11 @@ impl Session {
     /// Carries on over a new link. A handshake does not show that the peer is alive, since the link
     /// may carry nothing.
     pub fn attach(&mut self, env: &mut Env, greeting: &Greeting, link: Attachment) -> Result<()> {
-        let Attachment { epoch, offset, choice, paths, .. } = link;
+        let Attachment { epoch, offset, choice, paths, max_streamed, .. } = link;
         let (now, settings) = (env.now(), env.settings());
         self.journal.rewind(offset)?;
         self.prefetches.relink(paths.first().is_some_and(|path| path.exposes_ahead));
+        self.streams.relink(settings.stream_bytes.unwrap_or(max_streamed));
         self.link = Link::Up { epoch, since: now, position: self.position, paths };
         self.failover.linked(choice, now, settings.link_limit());
         let silence_limit = greeting.silence_limit.min(settings.silence_limit);
@@ -186,6 +200,7 @@ impl Session {
         let carried_data = self.position > position;
         self.failover.unlinked(env.now() - since, carried_data, env.settings().link_limit());
         self.prefetches.relink(false);
+        self.streams.relink(0);
         env.act(Action::CloseLink(self.peer, Vec::new()));
         true
     }
@@ -227,6 +242,33 @@ impl Session {
         env.mark_unflushed(self.peer, false);
     }
 
+    /// We have announced a value on this key.
+    #[inline]
+    pub fn record_announced(&mut self, step: u64, edge: &str) {
+        self.has_replied = true;
+        self.prefetches.record_announced(step, edge);
+        self.streams.record_announced(step, edge);
+    }
+
+    /// Tells the peer that a receive has taken a small value. That waits for another frame only if
+    /// one is likely to come soon: the last take had a reply, or `more` values are there to take.
+    #[inline]
+    pub fn send_taken(&mut self, env: &mut Env, id: SendId, more: bool) {
+        let may_wait = std::mem::take(&mut self.has_replied) || more;
+        self.journal.hold(&Frame::Taken { id });
+        env.mark_unflushed(self.peer, !may_wait);
+    }
+
+    /// Bytes of a stream have come, which shows that the peer is alive.
+    pub fn record_streamed(&mut self) {
+        (self.stream_reports, self.has_new_bytes) = (self.stream_reports + 1, true);
+    }
+
+    /// A number that grows with anything new from the peer.
+    fn activity(&self) -> u64 {
+        self.position + self.stream_reports
+    }
+
     /// Takes the first frame of `bytes`, if it is all there.
     ///
     /// # Errors
@@ -237,13 +279,19 @@ impl Session {
         env: &mut Env,
         bytes: &'a [u8],
     ) -> Result<Option<RawFrame<'a>>> {
-        let reached = self.journal.received() + bytes.len() as u64;
-        self.has_new_bytes |= reached > self.position;
-        self.position = self.position.max(reached);
         if self.journal.is_overfull() {
             return Err(Error::protocol("it asks for more and more, but acknowledges nothing"));
         }
         let frame = self.journal.framing().first(bytes)?;
+        // What follows a frame may be a marker, which is no part of this stream of bytes.
+        let len = match &frame {
+            Some(frame) => frame.len,
+            None if Marker::starts(bytes) || bytes.len() < size_of::<u32>() => 0,
+            None => bytes.len(),
+        };
+        let reached = self.journal.received() + len as u64;
+        self.has_new_bytes |= reached > self.position;
+        self.position = self.position.max(reached);
         if frame.as_ref().is_some_and(|frame| self.journal.count_received(frame.len)) {
             let ack = self.journal.ack();
             self.send_lazily(env, &ack);
@@ -305,17 +353,17 @@ impl Session {
     /// Asks for an acknowledgement, unless the last request has had none.
     pub fn ping(&mut self, env: &mut Env) {
         if self.peer != PeerId::LOCAL && !self.owes_a_ping() {
-            self.pings.record_sent(self.position, env.now());
+            self.pings.record_sent(self.activity(), env.now());
             self.send(env, &Frame::Ping);
         }
     }
 
     pub fn owes_a_ping(&self) -> bool {
-        self.pings.unanswered(self.position).is_some()
+        self.pings.unanswered(self.activity()).is_some()
     }
 
     pub fn is_stalled(&self, now: Instant) -> bool {
-        self.pings.is_stalled(self.position, now)
+        self.pings.is_stalled(self.activity(), now)
     }
 
     /// A receive from any peer has given up this one's value.

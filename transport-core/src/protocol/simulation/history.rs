@@ -79,10 +79,10 @@ fn receive(machine: &mut Machine, request: ReceiveRequest) -> Result<Started> {
 
 impl History {
     /// Plays and checks the history of this seed.
-    pub fn run(seed: u64) -> Summary {
+    pub fn run(seed: u64, streams_values: bool) -> Summary {
         let (operations, values, delivered, received, lost, gaps) = Default::default();
         let (mut world, one_edge) = (World::new(seed), seed % 3 == 2);
-        world.mostly_pushes = one_edge;
+        (world.mostly_pushes, world.streams_values) = (one_edge, streams_values);
         let mut history =
             Self { world, one_edge, operations, values, delivered, received, lost, gaps };
         for _ in 0..600 {

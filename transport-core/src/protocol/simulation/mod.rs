@@ -7,6 +7,7 @@
 mod fabric;
 mod history;
 mod random;
+mod stream;
 mod task;
 mod world;
 
@@ -51,17 +52,28 @@ fn a_worker_that_waits_a_day_for_its_peer_gives_up_a_silent_link_in_half_a_minut
     }
 }
 
-#[test]
-fn no_history_loses_repeats_or_reorders_a_value_or_leaves_anything_behind() {
+type Count = fn(&Summary) -> usize;
+
+/// Plays `share` of the histories. Those that reach nothing prove nothing, so `least` says what a
+/// hundred of them must reach.
+fn play(streams_values: bool, share: f64, least: &[(&str, Count, usize)]) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    let seeds = number("SEED").map_or(0..number("SEEDS").unwrap_or(SEEDS), |seed| seed..seed + 1);
+    let count = (number("SEEDS").unwrap_or(SEEDS) as f64 * share) as u64;
+    let seeds = number("SEED").map_or(0..count, |seed| seed..seed + 1);
     let replayable = |seed| {
-        catch_unwind(AssertUnwindSafe(|| History::run(seed)))
+        catch_unwind(AssertUnwindSafe(|| History::run(seed, streams_values)))
             .unwrap_or_else(|_| panic!("SEED={seed}"))
     };
     let all = Vec::from_iter(seeds.map(replayable));
-    // Histories that reach nothing prove nothing. Each figure is for a hundred of them.
-    type Count = fn(&Summary) -> usize;
+    for (what, count, least) in least {
+        let reached = all.iter().map(count).sum::<usize>();
+        println!("{reached} {what}");
+        assert!(reached >= all.len() / 100 * least, "only {reached} {what}, which proves little");
+    }
+}
+
+#[test]
+fn no_history_loses_repeats_or_reorders_a_value_or_leaves_anything_behind() {
     let least: [(_, Count, _); _] = [
         ("values received", |it| it.received, 300),
         ("values on warm edges", |it| it.warm, 25),
@@ -75,9 +87,18 @@ fn no_history_loses_repeats_or_reorders_a_value_or_leaves_anything_behind() {
         ("values mapped", |it| it.exchange.mapped, 1),
         ("halves on a second path", |it| it.exchange.on_second_path, 5),
     ];
-    let reached = least.map(|(what, count, _)| (what, all.iter().map(count).sum::<usize>()));
-    println!("{reached:?}");
-    for ((what, reached), (.., least)) in reached.into_iter().zip(least) {
-        assert!(reached >= all.len() / 100 * least, "only {reached} {what}, which proves little");
-    }
+    play(false, 1.0, &least);
+}
+
+#[test]
+fn nor_does_a_history_in_which_values_are_streamed() {
+    let least: [(_, Count, _); _] = [
+        ("values received", |it| it.received, 300),
+        ("gaps", |it| it.gaps, 1),
+        ("values streamed", |it| it.exchange.streamed, 200),
+        ("streams lent", |it| it.exchange.streams_lent, 100),
+        ("streams skipped", |it| it.exchange.skipped, 2),
+        ("parts moved in place of a stream", |it| it.exchange.pulled + it.exchange.pushed, 50),
+    ];
+    play(true, 0.6, &least);
 }

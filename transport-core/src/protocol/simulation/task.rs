@@ -29,6 +29,9 @@ pub struct Coverage {
     pub mapped: usize,
     pub on_second_path: usize,
     pub damaged: usize,
+    pub streamed: usize,
+    pub streams_lent: usize,
+    pub skipped: usize,
 }
 
 /// What a task works with.

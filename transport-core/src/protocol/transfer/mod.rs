@@ -24,6 +24,6 @@ pub use self::{
     sending::{SendingTransfers, Served},
     task::{
         Answer, Command, Destination, Job, Part, Placement, Progress, ReceiveJob, ServeJob, Source,
-        Work, Written,
+        StreamJob, Work, Written,
     },
 };

@@ -40,6 +40,8 @@ enum State {
     Moving(Box<Exchange>, Option<Confirmation>),
     /// The task has ended with all the bytes.
     Unconfirmed(Box<(Value, Work)>),
+    /// The driver is reading the bytes from between the frames.
+    Streaming,
     /// The task is copying within the worker.
     Copying,
     /// The task has been told to stop, or is erasing. It may still write to the destination.
@@ -89,6 +91,11 @@ impl ReceivingTransfers {
         self.prefetches.extend(prefetch.map(|allocated| (job.id, allocated)));
         self.table.insert(job.id, Transfer { receive, peer, state });
         cx.env.act(Action::Start(Box::new(Job::Receive(job))));
+    }
+
+    /// The driver is about to read a value from between the frames.
+    pub fn start_stream(&mut self, id: TransferId, (receive, peer): (ReceiveId, PeerId)) {
+        self.table.insert(id, Transfer { receive, peer, state: State::Streaming });
     }
 
     /// Overwrites what a failed receive has written. That ends as [`TransferOutcome::Stopped`].
@@ -211,7 +218,7 @@ impl ReceivingTransfers {
         if matches!(transfer.state, State::Moving(..) | State::Unconfirmed(_)) {
             cx.peers.send(&mut cx.env, transfer.peer, &Frame::Stop { transfer: id });
         }
-        if matches!(transfer.state, State::Moving(..) | State::Copying) {
+        if matches!(transfer.state, State::Moving(..) | State::Streaming | State::Copying) {
             transfer.state = State::Stopping;
             cx.env.act(Action::Stop(TaskId::Receive(id)));
         }
@@ -254,7 +261,10 @@ impl ReceivingTransfers {
                     TransferOutcome::Failed(error)
                 }
             }
-            (State::Copying, result) => {
+            (State::Streaming, Err(error)) if error.code() == Code::Cancelled => {
+                TransferOutcome::Stopped
+            }
+            (State::Streaming | State::Copying, result) => {
                 result.map_or_else(TransferOutcome::Failed, TransferOutcome::Complete)
             }
             (State::Stopping | State::Unconfirmed(_), result) => {

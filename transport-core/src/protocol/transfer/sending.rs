@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{
-    Job, Progress, ServeJob, Work,
+    Command, Job, Progress, ServeJob, Work,
     exchange::{Exchange, Purpose},
     port::Port,
 };
@@ -23,17 +23,21 @@ pub struct SendingTransfers {
     table: IdMap<ServeId, Serve>,
     /// Those that have not been stopped.
     running: RemoteIds<TransferId, ServeId>,
+    /// Likewise, of the streams. A link writes one at a time.
+    streaming: IdMap<PeerId, ServeId>,
 }
 
 struct Serve {
     send: SendId,
     peer: PeerId,
-    transfer: TransferId,
+    /// `None` for a stream.
+    transfer: Option<TransferId>,
     state: State,
 }
 
 enum State {
     Running(Box<Exchange>),
+    Streaming,
     /// The task has been told to stop, and may still read the source.
     Stopping,
 }
@@ -66,8 +70,28 @@ impl SendingTransfers {
         let port = &mut Port::new(cx, peer, transfer, TaskId::Serve(id));
         // They are far fewer than an exchange holds.
         early.into_iter().for_each(|message| _ = exchange.on_message(port, message));
-        self.table.insert(id, Serve { send, peer, transfer, state: State::Running(exchange) });
+        let (transfer, state) = (Some(transfer), State::Running(exchange));
+        self.table.insert(id, Serve { send, peer, transfer, state });
         Some(id)
+    }
+
+    /// The driver is about to write a value between the frames.
+    pub fn start_stream(&mut self, env: &mut Env, peer: PeerId, send: SendId) -> ServeId {
+        let id = env.new_id();
+        self.table.insert(id, Serve { send, peer, transfer: None, state: State::Streaming });
+        self.streaming.insert(peer, id);
+        id
+    }
+
+    pub fn is_stream(&self, id: ServeId) -> bool {
+        self.table.get(&id).is_some_and(|serve| serve.transfer.is_none())
+    }
+
+    /// The peer has read what a stream has lent.
+    pub fn on_read(&mut self, env: &mut Env, peer: PeerId, id: ServeId) {
+        if self.streaming.get(&peer) == Some(&id) {
+            env.act(Action::Command(TaskId::Serve(id), Command::Finish(Ok(()))));
+        }
     }
 
     pub fn on_message(
@@ -97,7 +121,7 @@ impl SendingTransfers {
         cx: &'a mut Context,
         id: ServeId,
     ) -> Option<(&mut Exchange, Port<'a>)> {
-        let Serve { peer, transfer, state: State::Running(exchange), .. } =
+        let Serve { peer, transfer: Some(transfer), state: State::Running(exchange), .. } =
             self.table.get_mut(&id)?
         else {
             return None;
@@ -114,15 +138,18 @@ impl SendingTransfers {
     }
 
     pub fn stop(&mut self, env: &mut Env, id: ServeId) {
-        if let Some(serve @ Serve { state: State::Running(_), .. }) = self.table.get_mut(&id) {
-            serve.state = State::Stopping;
-            self.running.remove(serve.peer, serve.transfer);
-            env.act(Action::Stop(TaskId::Serve(id)));
+        let Some(serve) = self.table.get_mut(&id) else { return };
+        match (std::mem::replace(&mut serve.state, State::Stopping), serve.transfer) {
+            (State::Stopping, _) => return,
+            (_, Some(transfer)) => self.running.remove(serve.peer, transfer),
+            (_, None) => _ = self.streaming.remove(&serve.peer),
         }
+        env.act(Action::Stop(TaskId::Serve(id)));
     }
 
     pub fn stop_all(&mut self, env: &mut Env, peer: PeerId) {
-        self.running.take_all(peer).into_iter().for_each(|id| self.stop(env, id));
+        let stream = self.streaming.get(&peer).copied();
+        self.running.take_all(peer).into_iter().chain(stream).for_each(|id| self.stop(env, id));
     }
 
     /// The task has ended. Success means that it will not read the source again.
@@ -137,14 +164,20 @@ impl SendingTransfers {
         if let Some(peer) = cx.peers.get_mut(peer) {
             work.add_to(peer.counters(work.transport.as_ref()));
         }
-        if matches!(state, State::Stopping) {
-            return Some((send, Served::Interrupted));
+        match (state, transfer) {
+            // A stream confirms itself, so stopping it may have come too late.
+            (State::Stopping, None) if result.is_ok() => return Some((send, Served::Confirmed)),
+            (State::Stopping, _) => return Some((send, Served::Interrupted)),
+            (_, Some(transfer)) => self.running.remove(peer, transfer),
+            (_, None) => _ = self.streaming.remove(&peer),
         }
-        self.running.remove(peer, transfer);
         let served = match (result, cx.peers.session(peer)) {
             (Ok(()), Some(session)) => {
-                session.send(&mut cx.env, &Frame::Confirm { transfer, checksum: work.checksum });
-                session.failover().reset_failures();
+                if let Some(transfer) = transfer {
+                    let checksum = work.checksum;
+                    session.send(&mut cx.env, &Frame::Confirm { transfer, checksum });
+                    session.failover().reset_failures();
+                }
                 Served::Confirmed
             }
             (Ok(()), None) => Served::Interrupted,
@@ -164,6 +197,6 @@ impl SendingTransfers {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.table.is_empty() && self.running.is_empty()
+        self.table.is_empty() && self.running.is_empty() && self.streaming.is_empty()
     }
 }

@@ -6,8 +6,8 @@ use bytes::Bytes;
 
 use crate::{
     Attributes, Code, Counters, DeviceId, DeviceType, Error, Result, Value,
-    protocol::{PeerId, ServeId, Slot, TaskId, TransferId},
-    value::{Form, Landing, SourceId},
+    protocol::{PeerId, SendId, ServeId, Slot, TaskId, TransferId},
+    value::{Form, Landing, Reading, SourceId},
 };
 
 pub enum Job {
@@ -45,6 +45,17 @@ pub struct ServeJob {
     /// Whether to compute [`Work::checksum`].
     pub checked: bool,
     pub span: tracing::Span,
+}
+
+/// A value for the link's writer to put between the frames. It ends with `Machine::served`, in
+/// success once its end marker is sure to follow. Its one command is `Finish`: the peer has read what
+/// it has lent.
+pub struct StreamJob {
+    pub id: ServeId,
+    pub send: SendId,
+    pub value: Value,
+    pub reading: Reading,
+    pub checked: bool,
 }
 
 /// The receiving half, or a whole copy within the worker.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Code, Error,
-    protocol::ids::{Epoch, ReceiveId, SendId, TransferId},
+    protocol::ids::{Epoch, ReceiveId, SendId, ServeId, TransferId},
 };
 
 /// How the bytes of an announced value will travel.
@@ -23,6 +23,10 @@ pub enum TransferMode {
     Local,
     /// Through the bulk path, in this transfer of a [`Frame::Ask`], which has begun.
     Asked(TransferId),
+    /// Between the frames after a [`Frame::Stream`], or else as for `Bulk`.
+    Streamable,
+    /// Likewise, and on the link with this epoch they follow unasked.
+    Streaming(Epoch),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,6 +85,13 @@ pub enum Frame<'a> {
     },
     /// Asks for an `Ack` at once.
     Ping,
+    /// Asks for the bytes of a value between the frames, on the link with this epoch only.
+    Stream { id: SendId, epoch: Epoch },
+    /// A receive waits on this key for a value that it can take as a stream, at a receiver that has
+    /// seen this many `Value`s. `None` says that it has stopped waiting.
+    Ready { step: u64, edge: &'a str, seen: Option<u64> },
+    /// Answers a [`Marker::Lent`](super::Marker::Lent).
+    Read { serve: ServeId },
 }
 
 /// Why a worker ends a session.

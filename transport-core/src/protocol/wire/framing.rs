@@ -5,7 +5,7 @@
 //! CRC-32 of the rest of the frame; that of the payload; and that of these 16 bytes. So a damaged
 //! length is never believed, and damage to a payload costs only its own value.
 
-use super::Frame;
+use super::{Frame, Marker};
 use crate::{Code, Error, Result, value::codec};
 
 /// The largest frame. Only descriptions and selections near their own limits come close.
@@ -71,15 +71,14 @@ impl Framing {
         Ok(())
     }
 
-    /// The first frame of `bytes`, if it is all there.
+    /// The first frame of `bytes`, if it is all there and no [`Marker`] comes before it.
     ///
     /// # Errors
     /// `DataLoss` if anything but its payload is damaged.
     #[inline]
     pub fn first(self, bytes: &[u8]) -> Result<Option<RawFrame<'_>>> {
-        let Some((header, rest)) = bytes.split_at_checked(self.header_len()) else {
-            return Ok(None);
-        };
+        let split = bytes.split_at_checked(self.header_len()).filter(|_| !Marker::starts(bytes));
+        let Some((header, rest)) = split else { return Ok(None) };
         let word = |at: usize| u32::from_le_bytes(header.as_chunks().0[at]);
         let checked = self == Self::Checked;
         if checked && crc32fast::hash(&header[..4 * WORD]) != word(4) {

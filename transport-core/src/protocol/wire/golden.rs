@@ -1,6 +1,8 @@
 //! The bytes of the protocol, as `docs/protocol.md` gives them. A change here needs a new version.
 
-use super::{BulkMessage, Frame, Framing, GoodbyeReason, TransferMode, put_refusal, take_refusal};
+use super::{
+    BulkMessage, Frame, Framing, GoodbyeReason, Marker, TransferMode, put_refusal, take_refusal,
+};
 use crate::{
     Bundle, Code, DType, DeviceId, Endpoint, Error, Index, Key, Select, Settings, Tensor, Value,
     protocol::ids::Id,
@@ -69,6 +71,12 @@ fn every_frame_keeps_its_bytes() {
         (admission(None), b"\x15\x06\x03tcp\x03GPU\x00"),
         (admission(Some(status)), b"\x15\x06\x03tcp\x03GPU\x01\x0a\x01\x02no\x02go"),
         (Frame::Ping, &[22]),
+        (value(TransferMode::Streamable), b"\x00\xac\x02\x02\x02k\n\x05"),
+        (value(TransferMode::Streaming(Id::new(9))), b"\x00\xac\x02\x02\x02k\n\x06\x09"),
+        (Frame::Stream { id: Id::new(5), epoch: Id::new(6) }, &[23, 5, 6]),
+        (Frame::Ready { step: 5, edge: "k\n", seen: Some(6) }, b"\x18\x05\x02k\n\x01\x06"),
+        (Frame::Ready { step: 5, edge: "k\n", seen: None }, b"\x18\x05\x02k\n\x00"),
+        (Frame::Read { serve: Id::new(5) }, &[25, 5]),
     ];
     for (frame, bytes) in frames {
         let mut framed = Vec::new();
@@ -76,6 +84,38 @@ fn every_frame_keeps_its_bytes() {
         assert_eq!(framed, [&[bytes.len() as u8, 0, 0, 0], *bytes].concat(), "{frame:?}");
         let read: Frame<'_> = codec::take(&mut &**bytes).unwrap();
         assert_eq!(format!("{read:?}"), format!("{frame:?}"));
+    }
+}
+
+#[test]
+fn every_marker_keeps_its_bytes_and_is_no_frame_and_shows_damage() {
+    let markers = [
+        (
+            Marker::Chunk { id: Id::new(5 << 32 | 6), offset: 7, len: 300 },
+            b"\x2c\x01\x00\xa0\x06\x00\x00\x00\x05\x00\x00\x00\x07\x00\x00\x00\xd7\xc5\x43\xcc",
+        ),
+        (
+            Marker::Lent { serve: Id::new(5) },
+            b"\x00\x00\x00\xa1\x05\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x22\x8b\x9a\xba",
+        ),
+        (
+            Marker::End { id: Id::new(5), checksum: 9 },
+            b"\x00\x00\x00\xa2\x05\x00\x00\x00\x00\x00\x00\x00\x09\x00\x00\x00\x66\xa8\x58\x7a",
+        ),
+    ];
+    for (marker, bytes) in markers {
+        assert_eq!(&marker.encode(), bytes);
+        assert!(Marker::starts(bytes));
+        assert_eq!(Marker::first(bytes).unwrap(), Some(marker));
+        assert_eq!(Marker::first(&bytes[..19]).unwrap(), None);
+        assert!(
+            [Framing::Plain, Framing::Checked].iter().all(|it| it.first(bytes).unwrap().is_none())
+        );
+        for bit in 0..8 * Marker::LEN {
+            let mut damaged = *bytes;
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(!Marker::starts(&damaged) || Marker::first(&damaged).is_err());
+        }
     }
 }
 

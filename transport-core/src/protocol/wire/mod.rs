@@ -5,9 +5,11 @@ mod frame;
 mod framing;
 #[cfg(test)]
 mod golden;
+mod marker;
 
 pub use self::{
     bulk::{BulkMessage, parse_device_type, put_refusal, take_refusal},
     frame::{Frame, GoodbyeReason, Status, TransferMode},
     framing::{Framing, MAX_FRAME, RawFrame, mismatch},
+    marker::Marker,
 };

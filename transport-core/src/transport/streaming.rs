@@ -4,12 +4,13 @@
 #[cfg(target_arch = "x86_64")]
 const MIN_LEN: usize = 2048;
 
-/// Like [`std::ptr::copy`]. Call [`finish`] before the destination is read.
+/// Like [`copy_racy`](super::copy_racy), past the cache. Call [`finish_streaming`] before the
+/// destination is read.
 ///
 /// # Safety
 /// `from` must be valid for reading `len` bytes, and `to` for writing them.
 #[inline]
-pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+pub unsafe fn copy_streaming(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= MIN_LEN && from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2")
     {
@@ -17,12 +18,12 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         return unsafe { copy_avx2(from, to, len) };
     }
     // SAFETY: the caller's promise.
-    unsafe { std::ptr::copy(from, to, len) }
+    unsafe { super::copy_racy(from, to, len) }
 }
 
 /// Orders this thread's streaming stores before whatever it does next.
 #[inline]
-pub(crate) fn finish() {
+pub fn finish_streaming() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has the instruction.
     unsafe {
@@ -31,7 +32,7 @@ pub(crate) fn finish() {
 }
 
 /// # Safety
-/// As [`copy`]; the two must not overlap, and `len` must be at least 64.
+/// As [`copy_streaming`]; the two must not overlap, and `len` must be at least 64.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn copy_avx2(from: *const u8, to: *mut u8, len: usize) {
@@ -71,8 +72,10 @@ mod tests {
         {
             let mut target = vec![0; 5000];
             // SAFETY: both vectors are longer than any offset plus length here.
-            unsafe { super::copy(source.as_ptr().add(3), target.as_mut_ptr().add(skew), len) };
-            super::finish();
+            unsafe {
+                super::copy_streaming(source.as_ptr().add(3), target.as_mut_ptr().add(skew), len)
+            };
+            super::finish_streaming();
             assert_eq!(target[skew..skew + len], source[3..3 + len]);
             assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
         }

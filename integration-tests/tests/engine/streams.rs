@@ -1,0 +1,291 @@
+//! Mid-size values, which callers move between the frames.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+    thread,
+    time::Duration,
+};
+
+use integration_tests::data::{assert_pattern, assert_same, await_unclaimed, blank, bytes, tensor};
+use tensorlane::{
+    Builder, Code, DType, Fate, Index, Region, Result, Shm, Tcp, Worker, async_trait,
+    transport::{DirectLink, Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
+    worker,
+};
+
+const LIMIT: Duration = Duration::from_secs(60);
+const MIB: usize = 1 << 20;
+/// Around the eager limit, and where a ring wraps, a chunk ends and lending begins.
+const LENS: [usize; 7] = [65_537, 131_071, 262_145, 524_288, 524_289, 1_000_003, 2 * MIB];
+
+#[derive(Default)]
+struct Seen {
+    /// How often the bulk path has exposed memory.
+    exposures: AtomicUsize,
+    /// Whose lock each write takes, which would hang if that were held.
+    locks: OnceLock<Worker>,
+    locked_writes: AtomicUsize,
+}
+
+/// A built-in transport, with or without its direct path.
+struct Watched<T: ?Sized> {
+    seen: Arc<Seen>,
+    is_direct: bool,
+    inner: Arc<T>,
+}
+
+impl<T: ?Sized> Watched<T> {
+    fn around<U: ?Sized>(&self, inner: Arc<U>) -> Arc<Watched<U>> {
+        Arc::new(Watched { seen: self.seen.clone(), is_direct: self.is_direct, inner })
+    }
+}
+
+#[async_trait]
+impl Transport for Watched<dyn Transport> {
+    fn name(&self) -> &str {
+        "watched"
+    }
+
+    fn probe(&self) -> Result<String> {
+        self.inner.probe()
+    }
+
+    async fn connect(&self, pairing: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
+        Ok(self.around(self.inner.connect(pairing).await?))
+    }
+}
+
+impl Link for Watched<dyn Link> {
+    fn poll_send(&self, cx: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
+        if let Some(worker) = self.seen.locks.get() {
+            self.seen.locked_writes.fetch_add(worker.peers().len(), Relaxed);
+        }
+        self.inner.poll_send(cx, frames)
+    }
+
+    fn poll_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
+        self.inner.poll_recv(cx, buffer)
+    }
+
+    fn spin_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
+        self.inner.spin_recv(cx, buffer)
+    }
+
+    fn encrypts(&self) -> bool {
+        self.seen.locks.get().is_some()
+    }
+
+    fn max_streamed(&self) -> usize {
+        2 * MIB
+    }
+
+    fn direct(&self) -> Option<&dyn DirectLink> {
+        self.inner.direct().filter(|_| self.is_direct)
+    }
+
+    fn memory(&self) -> Option<Arc<dyn MemoryManager>> {
+        Some(self.around(self.inner.memory()?))
+    }
+}
+
+#[async_trait]
+impl MemoryManager for Watched<dyn MemoryManager> {
+    fn direction(&self) -> Direction {
+        self.inner.direction()
+    }
+
+    async fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {
+        self.seen.exposures.fetch_add(1, Relaxed);
+        self.inner.expose(region).await
+    }
+
+    async fn pull(&self, descriptor: &[u8], offset: usize, dst: Region) -> Result<()> {
+        self.inner.pull(descriptor, offset, dst).await
+    }
+
+    async fn push(&self, descriptor: &[u8], at: usize, src: Region, lend: bool) -> Result<Pushed> {
+        self.inner.push(descriptor, at, src, lend).await
+    }
+}
+
+fn start(name: &str, transport: Watched<dyn Transport>, tune: fn(Builder) -> Builder) -> Worker {
+    tune(worker(name).transport(Arc::new(transport)).transports(["watched"])).start().unwrap()
+}
+
+/// Runs `check` on `tcp` and `shm`, each with and without its direct path.
+fn on_each_link(tune: fn(Builder) -> Builder, check: impl Fn(&Worker, &Worker, &Seen)) {
+    for (is_tcp, is_direct) in [(true, true), (true, false), (false, true), (false, false)] {
+        let seen = Arc::<Seen>::default();
+        let [a, b] = ["a", "b"].map(|name| {
+            let inner: Arc<dyn Transport> =
+                if is_tcp { Arc::new(Tcp::default()) } else { Arc::new(Shm::default()) };
+            start(name, Watched { seen: seen.clone(), is_direct, inner }, tune)
+        });
+        a.add_peer("b", b.address()).unwrap();
+        check(&a, &b, &seen);
+    }
+}
+
+#[test]
+fn up_to_its_links_limit_no_value_takes_the_bulk_path_whoever_comes_first() {
+    for tune in [|it| it, |it: Builder| it.checksum(true)] {
+        on_each_link(tune, |a, b, seen| {
+            for (len, case) in LENS.into_iter().flat_map(|len| (0..4).map(move |case| (len, case)))
+            {
+                let receive = || match case % 2 {
+                    0 => b.recv("a", "k").timeout(LIMIT).start().unwrap(),
+                    _ => b.recv("a", "k").out(blank(len)).timeout(LIMIT).start().unwrap(),
+                };
+                let early = (case < 2).then(receive);
+                let delivery = a.send("b", "k", bytes(len, case)).unwrap();
+                assert_pattern(early.unwrap_or_else(receive).wait().unwrap(), len, case);
+                delivery.wait().unwrap();
+            }
+            a.publish("p", bytes(MIB, 7)).unwrap();
+            assert_pattern(b.fetch("a", "p").wait().unwrap(), MIB, 7);
+            assert_eq!(seen.exposures.load(Relaxed), 0);
+
+            a.send("b", "k", bytes(2 * MIB + 1, 1)).unwrap();
+            assert_pattern(b.recv("a", "k").wait().unwrap(), 2 * MIB + 1, 1);
+            assert_eq!(seen.exposures.load(Relaxed), 1);
+        });
+    }
+}
+
+#[test]
+fn the_setting_overrides_a_links_limit_either_way() {
+    let expect = |len: usize, exposures: usize| {
+        move |a: &Worker, b: &Worker, seen: &Seen| {
+            a.send("b", "k", bytes(len, 1)).unwrap();
+            assert_pattern(b.recv("a", "k").wait().unwrap(), len, 1);
+            assert_eq!(seen.exposures.load(Relaxed), exposures);
+        }
+    };
+    on_each_link(|it| it.settings(|it| it.stream_bytes = Some(0)), expect(100_000, 1));
+    on_each_link(|it| it.settings(|it| it.stream_bytes = Some(8 * MIB)), expect(8 * MIB, 0));
+}
+
+#[test]
+fn views_with_short_and_long_runs_are_streamed_from_and_into_each_other() {
+    on_each_link(
+        |it| it,
+        |a, b, seen| {
+            let every_other = Index::Slice { start: None, stop: None, step: 2 };
+            let all = || Index::from(..);
+            let views = |seed| {
+                let pool = |shape: [usize; 2]| tensor(DType::U8, &shape, seed);
+                [
+                    pool([1500, 700]),
+                    pool([3000, 700]).select(std::slice::from_ref(&every_other)).unwrap(),
+                    pool([1500, 1400]).select(&[all(), every_other.clone()]).unwrap(),
+                ]
+            };
+            for (source, out) in views(1).iter().flat_map(|it| views(2).map(|out| (it, out))) {
+                let delivery = a.send("b", "k", source).unwrap();
+                b.recv("a", "k").out(&out).wait().unwrap();
+                delivery.wait().unwrap();
+                assert_same(out, source);
+            }
+            assert_eq!(seen.exposures.load(Relaxed), 0);
+        },
+    );
+}
+
+#[test]
+fn receives_that_are_cancelled_anywhere_in_line_leave_every_value_to_the_next_in_order() {
+    on_each_link(
+        |it| it,
+        |a, b, _| {
+            let len = |number: usize| [300_000, 70_000, 100, 3 * MIB, 600_000][number % 5];
+            for round in 0..6 {
+                let post = |_| b.recv("a", "k").timeout(LIMIT).start().unwrap();
+                let receives = Vec::from_iter((0..60).map(post));
+                let send = |number| a.send("b", "k", bytes(len(number), number as u64)).unwrap();
+                let deliveries = Vec::from_iter((0..40).map(send));
+                receives.iter().skip(round).step_by(3).for_each(|receive| receive.cancel());
+                let values = receives.into_iter().filter_map(|receive| {
+                    receive.wait().inspect_err(|it| assert_eq!(it.code(), Code::Cancelled)).ok()
+                });
+                for (number, value) in (0..40).zip(values) {
+                    assert_pattern(value, len(number), number as u64);
+                }
+                deliveries.into_iter().for_each(|it| it.timeout(LIMIT).wait().unwrap());
+            }
+        },
+    );
+}
+
+#[test]
+fn a_reply_goes_where_its_request_was_however_soon_it_comes() {
+    on_each_link(
+        |it| it,
+        |a, b, _| {
+            let bounce = |worker: &Worker, peer: &str, memory| {
+                for _ in 0..150 {
+                    worker.recv(peer, "k").out(&memory).timeout(LIMIT).wait().unwrap();
+                    worker.send(peer, "k", &memory).unwrap();
+                }
+                memory
+            };
+            for len in [70_000, 700_000] {
+                let ball = bytes(len, 3);
+                a.send("b", "k", &ball).unwrap();
+                thread::scope(|scope| {
+                    scope.spawn(|| bounce(b, "a", blank(len)));
+                    assert_pattern(bounce(a, "b", ball), len, 3);
+                });
+                assert_pattern(b.recv("a", "k").wait().unwrap(), len, 3);
+            }
+        },
+    );
+}
+
+#[test]
+fn a_value_stays_with_its_sender_once_the_receive_that_waited_for_it_has_gone() {
+    on_each_link(
+        |it| it,
+        |a, b, _| {
+            let sync = || {
+                b.send("a", "sync", blank(0)).unwrap();
+                a.recv("b", "sync").wait().unwrap();
+            };
+            sync();
+            let receive = b.recv("a", "k").out(blank(MIB)).start().unwrap();
+            sync();
+            drop(receive);
+            sync();
+            let source = bytes(MIB, 1);
+            let delivery = a.send("b", "k", &source).unwrap();
+            await_unclaimed(b, 1);
+            // It has not been read, so nothing may be written there.
+            assert_eq!(
+                source.copy_from(&vec![0u8; MIB]).unwrap_err().code(),
+                Code::FailedPrecondition
+            );
+            delivery.cancel();
+            assert_eq!(delivery.wait().unwrap_err().fate(), Some(Fate::NotDelivered));
+        },
+    );
+}
+
+#[test]
+fn a_link_that_encrypts_is_never_written_under_the_workers_lock() {
+    let seen = [Arc::<Seen>::default(), Arc::default()];
+    let [a, b] = [("a", 0), ("b", 1)].map(|(name, at)| {
+        let (seen, inner) = (seen[at].clone(), Arc::new(Tcp::default()));
+        let worker = start(name, Watched { seen: seen.clone(), is_direct: false, inner }, |it| it);
+        seen.locks.get_or_init(|| worker).clone()
+    });
+    a.add_peer("b", b.address()).unwrap();
+    for len in [0, 100, 60_000, MIB, 3 * MIB] {
+        let delivery = a.send("b", "k", bytes(len, 1)).unwrap();
+        assert_pattern(b.recv("a", "k").timeout(LIMIT).wait().unwrap(), len, 1);
+        delivery.timeout(LIMIT).wait().unwrap();
+    }
+    assert!(seen.iter().all(|it| it.locked_writes.load(Relaxed) >= 5));
+    [a, b].iter().for_each(|worker| tensorlane::block_on(worker.close(None)).unwrap());
+}
