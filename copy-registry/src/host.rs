@@ -1,8 +1,7 @@
 //! Host to host.
 
 use transport_core::{
-    CopyFunction, CopyOptions, Error, Region, Result, async_trait,
-    transport::{copy_racy, spread},
+    CopyFunction, CopyOptions, Error, Region, Result, async_trait, transport::spread,
 };
 
 use crate::streaming;
@@ -26,14 +25,19 @@ impl CopyFunction for HostCopy {
         // That holds for a slot of a ring too: cores that share no cache pass lines slower than memory.
         let past_cache = src.whole_len().max(dst.whole_len()) >= STREAM_FROM;
         spread(src.len(), STEP, move |range| {
-            copy_runs(&src.slice(range.clone()), &dst.slice(range), past_cache);
+            let (src, dst) = (src.slice(range.clone()), dst.slice(range));
+            let has_long_runs = |region: &Region| region.mean_run_len() >= streaming::MIN_LEN;
+            match past_cache && has_long_runs(&src) && has_long_runs(&dst) {
+                true => stream_runs(&src, &dst),
+                false => src.copy_into(&dst),
+            }
             Ok(())
         })
         .await
     }
 }
 
-fn copy_runs(src: &Region, dst: &Region, past_cache: bool) {
+fn stream_runs(src: &Region, dst: &Region) {
     let mut targets = dst.runs();
     let (mut to, mut room) = (std::ptr::null_mut(), 0);
     for run in src.runs() {
@@ -46,11 +50,7 @@ fn copy_runs(src: &Region, dst: &Region, past_cache: bool) {
             let len = left.min(room);
             // SAFETY: both stretches lie in runs of host regions that we hold, the second writable.
             unsafe {
-                if past_cache {
-                    streaming::copy(from, to, len)
-                } else {
-                    copy_racy(from, to, len)
-                }
+                streaming::copy(from, to, len);
                 (from, to) = (from.add(len), to.add(len));
             }
             (left, room) = (left - len, room - len);

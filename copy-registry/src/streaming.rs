@@ -1,8 +1,7 @@
 //! Copies whose stores bypass the cache, which saves reading the destination first.
 
 /// Shorter runs are not worth the unaligned ends.
-#[cfg(target_arch = "x86_64")]
-const MIN_LEN: usize = 2048;
+pub(crate) const MIN_LEN: usize = 2048;
 
 /// Like [`std::ptr::copy`]. Call [`finish`] before the destination is read.
 ///

@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     fmt,
+    num::NonZeroUsize,
     ops::Range,
     sync::{
         Arc,
@@ -15,8 +16,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Buffer, DeviceId, Result, Stream, Tensor, Value,
+    tensor::{copy_racy, prefetch},
     value::{Claimed, Landing, Reservation},
 };
+
+/// While one tensor is copied, so many bytes of the one so far ahead are fetched.
+const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_AHEAD: usize = 2;
 
 /// A sequence of bytes scattered over any number of buffers, lent to a backend for one transfer.
 ///
@@ -34,13 +40,29 @@ pub struct Region {
 }
 
 struct Whole {
-    /// The tensors that have bytes, each with the position at which it ends.
-    tensors: Vec<(usize, Tensor)>,
+    /// The tensors that have bytes.
+    members: Vec<Member>,
     claimed: Claimed,
     cancel: CancellationToken,
     _held: Option<Arc<dyn Any + Send + Sync>>,
     // Declared last, so that the fence is signalled after the claim has ended.
     reach: Reach,
+}
+
+/// A tensor, with all that a copy needs of a dense one. To look that up would miss the cache twice.
+struct Member {
+    /// Its positions in the region.
+    start: usize,
+    end: usize,
+    /// The exposed address of its first byte, if it is contiguous.
+    dense: Option<NonZeroUsize>,
+    tensor: Tensor,
+}
+
+impl Member {
+    fn dense_address(&self) -> Option<*mut u8> {
+        self.dense.map(|address| std::ptr::with_exposed_provenance_mut(address.get()))
+    }
 }
 
 /// Ends when the last clone of its [`Region`] is gone. It yields how far from its start a
@@ -131,13 +153,16 @@ impl Region {
     ) -> (Self, Fence) {
         let mut end = 0;
         let tensors = claimed.value().tensors().filter(|tensor| tensor.nbytes() > 0);
-        let tensors = tensors.map(|tensor| {
+        let members = tensors.map(|tensor| {
+            let start = end;
             end += tensor.nbytes();
-            (end, tensor.clone())
+            let dense =
+                tensor.dense_address().and_then(|it| NonZeroUsize::new(it.expose_provenance()));
+            Member { start, end, dense, tensor: tensor.clone() }
         });
-        let (tensors, (signal, fence)) = (tensors.collect(), oneshot::channel());
+        let (members, (signal, fence)) = (members.collect(), oneshot::channel());
         let reach = Reach { end: AtomicUsize::new(0), fence: Some(signal) };
-        let whole = Arc::new(Whole { tensors, claimed, cancel, _held, reach });
+        let whole = Arc::new(Whole { members, claimed, cancel, _held, reach });
         (Self { whole, start: 0, end, settled: true }, fence)
     }
 
@@ -229,7 +254,11 @@ impl Region {
     }
 
     fn most_runs(&self) -> usize {
-        self.parts().map(|(tensor, range)| tensor.run_count(range.len())).sum()
+        let count = |(member, range): (&Member, Range<usize>)| match member.dense {
+            Some(_) => 1,
+            None => member.tensor.run_count(range.len()),
+        };
+        self.members(false).map(count).sum()
     }
 
     /// The device that it starts on, and how many bytes follow on that device.
@@ -259,10 +288,15 @@ impl Region {
     /// If the lengths differ, or the region is not in host memory.
     pub fn copy_to(&self, mut bytes: &mut [u8]) {
         assert!(bytes.len() == self.len() && self.is_host());
-        for (tensor, range) in self.parts() {
+        for (member, range) in self.members(true) {
             let (part, rest) = bytes.split_at_mut(range.len());
-            // SAFETY: the tensor is on the host, and claimed.
-            unsafe { tensor.gather(range.start, part) };
+            // SAFETY: the tensor is on the host and claimed, and `range` lies within it.
+            unsafe {
+                match member.dense_address() {
+                    Some(from) => copy_racy(from.add(range.start), part.as_mut_ptr(), part.len()),
+                    None => member.tensor.gather(range.start, part),
+                }
+            }
             bytes = rest;
         }
     }
@@ -274,11 +308,51 @@ impl Region {
     pub fn copy_from(&self, mut bytes: &[u8]) {
         assert!(bytes.len() == self.len() && self.is_host() && self.is_writable());
         self.note_reached();
-        for (tensor, range) in self.parts() {
+        for (member, range) in self.members(true) {
             let (part, rest) = bytes.split_at(range.len());
-            // SAFETY: the tensor is on the host, and claimed for writing.
-            unsafe { tensor.scatter(range.start, part) };
+            // SAFETY: the tensor is on the host and claimed for writing, and `range` lies within it.
+            unsafe {
+                match member.dense_address() {
+                    Some(to) => copy_racy(part.as_ptr(), to.add(range.start), part.len()),
+                    None => member.tensor.scatter(range.start, part),
+                }
+            }
             bytes = rest;
+        }
+    }
+
+    /// Overwrites the bytes of `dst` with its own. With short runs, that is much quicker than a walk
+    /// over both lists.
+    ///
+    /// # Panics
+    /// If the lengths differ, either is not in host memory, or `dst` is not a destination.
+    pub fn copy_into(&self, dst: &Self) {
+        assert!(self.len() == dst.len() && self.is_host() && dst.is_host() && dst.is_writable());
+        dst.note_reached();
+        let (mut targets, mut bounce) = (dst.members(true), Vec::new());
+        let mut target = targets.next();
+        for (source, mut left) in self.members(true) {
+            while let Some((member, room)) = target.as_mut().filter(|_| !left.is_empty()) {
+                let len = left.len().min(room.len());
+                // SAFETY: both tensors are on the host and claimed, the second for writing, and
+                // `len` bytes of each range lie within them.
+                unsafe {
+                    match source.dense_address().zip(member.dense_address()) {
+                        Some((from, to)) => {
+                            copy_racy(from.add(left.start), to.add(room.start), len)
+                        }
+                        None => source.tensor.copy_into(
+                            left.start..left.start + len,
+                            (&member.tensor, room.start),
+                            &mut bounce,
+                        ),
+                    }
+                }
+                (left.start, room.start) = (left.start + len, room.start + len);
+                if room.start == room.end {
+                    target = targets.next();
+                }
+            }
         }
     }
 
@@ -294,11 +368,23 @@ impl Region {
 
     /// The tensors that it covers, each with the bytes covered.
     pub(crate) fn parts(&self) -> impl Iterator<Item = (&Tensor, Range<usize>)> + Send {
-        let first = self.whole.tensors.partition_point(|(end, _)| *end <= self.start);
-        self.whole.tensors[first..].iter().map_while(|(end, tensor)| {
-            let begin = end - tensor.nbytes();
-            let (from, to) = (self.start.max(begin), self.end.min(*end));
-            (from < to).then(|| (tensor, from - begin..to - begin))
+        self.members(false).map(|(member, range)| (&member.tensor, range))
+    }
+
+    /// Like [`parts`](Self::parts). If `fetch_ahead`, it starts to load those that come next.
+    #[inline]
+    fn members(&self, fetch_ahead: bool) -> impl Iterator<Item = (&Member, Range<usize>)> + Send {
+        let all = &self.whole.members;
+        let rest = &all[all.partition_point(|member| member.end <= self.start)..];
+        rest.iter().enumerate().map_while(move |(at, member)| {
+            if fetch_ahead
+                && let Some(coming) = rest.get(at + PREFETCH_AHEAD)
+                && let Some(address) = coming.dense_address()
+            {
+                prefetch(address, PREFETCH_BYTES.min(coming.end - coming.start));
+            }
+            let (from, to) = (self.start.max(member.start), self.end.min(member.end));
+            (from < to).then(|| (member, from - member.start..to - member.start))
         })
     }
 }
@@ -306,5 +392,66 @@ impl Region {
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Region({} bytes)", self.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{Bundle, DType, Index};
+
+    /// A view of `rows` by `columns` elements of a new pool.
+    fn view(kind: u8, rows: usize, columns: usize) -> Tensor {
+        let zeros = |shape: [usize; 2]| Tensor::zeros(DType::U16, &shape).unwrap();
+        let every = |step| Index::Slice { start: None, stop: None, step };
+        match kind {
+            0 => Ok(zeros([rows, columns])),
+            1 => zeros([columns, rows]).permute(&[1, 0]),
+            2 => zeros([rows, 2 * columns]).select(&[every(-1), every(2)]),
+            _ => zeros([2 * rows, columns]).pages(0, (0..rows).rev().map(|row| 2 * row)),
+        }
+        .unwrap()
+    }
+
+    /// Its bytes, read run by run.
+    fn bytes_of(region: &Region) -> Vec<u8> {
+        // SAFETY: the region holds its runs, and nothing writes to them meanwhile.
+        let bytes = |run: Run<'_>| unsafe { std::slice::from_raw_parts(run.address(), run.len) };
+        region.runs().flat_map(bytes).copied().collect()
+    }
+
+    /// Copies what both have, from these bytes on, and checks all bytes of the destination.
+    fn check_copy(sides: [Vec<Tensor>; 2], skips: [usize; 2]) {
+        let [src, dst] = sides.map(|it| Region::destination(Bundle::list(it)).unwrap());
+        let sent = Vec::from_iter((0..src.len()).map(|at| (at % 251) as u8 + 1));
+        src.copy_from(&sent);
+        assert!(bytes_of(&src) == sent);
+        let (from, to) = (skips[0].min(src.len()), skips[1].min(dst.len()));
+        let len = (src.len() - from).min(dst.len() - to);
+        src.slice(from..from + len).copy_into(&dst.slice(to..to + len));
+        let (mut expected, mut packed) = (vec![0; dst.len()], vec![0; dst.len()]);
+        expected[to..to + len].copy_from_slice(&sent[from..from + len]);
+        dst.copy_to(&mut packed);
+        assert!(bytes_of(&dst) == expected && packed == expected);
+    }
+
+    proptest! {
+        #[test]
+        fn regions_of_any_views_are_copied_in_order(
+            sides in prop::array::uniform2(prop::collection::vec((0..4u8, 0..24usize, 1..24usize), 0..6)),
+            skips in prop::array::uniform2(0..99usize),
+        ) {
+            let views = |side: Vec<_>| side.into_iter().map(|(kind, a, b)| view(kind, a, b)).collect();
+            check_copy(sides.map(views), skips);
+        }
+    }
+
+    #[test]
+    fn large_views_of_one_shape_are_copied_whatever_their_strides() {
+        for (ours, theirs) in (0..4).flat_map(|ours| (0..4).map(move |theirs| (ours, theirs))) {
+            check_copy([ours, theirs].map(|kind| vec![view(kind, 601, 503)]), [3, 3]);
+        }
     }
 }

@@ -7,7 +7,8 @@ use hashbrown::{HashMap, hash_map::Entry};
 
 use super::Engine;
 use crate::{
-    Attributes, Buffer, Device, DeviceId, Error, Result, Value, transport::blocking, value::Claimed,
+    Attributes, Buffer, Device, DeviceId, Error, Result, Value, tensor::Recycler,
+    transport::blocking, value::Claimed,
 };
 
 impl Engine {
@@ -59,6 +60,8 @@ impl Engine {
         blocking(&self.bulk, move || work(&engine)).await
     }
 
+    /// Memory whose contents are unspecified: on the host, it may hold a value that this worker
+    /// received before. For the host, this never blocks.
     pub(super) fn allocate(
         &self,
         device: Option<&DeviceId>,
@@ -69,8 +72,15 @@ impl Engine {
             Some(device) => self.device(device)?.allocate(len, attributes),
             // A file descriptor for each small tensor would cost more than copying it does.
             None if attributes.shareable && len > Buffer::SMALL => Buffer::shareable(len),
-            None => Buffer::zeroed(len),
+            // Users and the staging pool keep such memory for long, and reuse it themselves.
+            None if attributes.shareable || attributes.staging => Buffer::zeroed(len),
+            None => self.allocate_recycled(len),
         };
         buffer.inspect(|buffer| buffer.set_nic_compatible(attributes.nic_compatible))
+    }
+
+    fn allocate_recycled(&self, len: usize) -> Result<Buffer> {
+        let recycler = Recycler::suits(len).then(|| Recycler::of(self.incarnation, &self.bulk));
+        recycler.flatten().map_or_else(|| Buffer::zeroed(len), |it| it.allocate(len))
     }
 }

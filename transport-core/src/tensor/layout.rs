@@ -174,6 +174,17 @@ impl Plan {
         (period, pieces.filter(|piece| !piece.is_empty()))
     }
 
+    /// Where the run is whose row is zero on every axis. With pages, that may be outside the buffer.
+    #[inline]
+    pub(crate) fn start(&self) -> isize {
+        self.start
+    }
+
+    /// The axes along which the runs lie, from the outermost. Each has at least two rows.
+    pub(crate) fn axes(&self) -> &[Axis] {
+        &self.outer
+    }
+
     /// The length of each run, before neighbours are merged.
     pub(crate) fn run_len(&self) -> usize {
         self.run
@@ -192,14 +203,20 @@ impl Plan {
         })
     }
 
-    /// Visits the [`runs`](Self::runs), and spares a contiguous view the iterator.
-    #[inline]
-    pub(crate) fn for_each_run(&self, range: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
-        if self.is_contiguous() && !range.is_empty() {
-            let start = self.start as usize + range.start;
-            return visit(start..start + range.len());
+    /// The same bytes with the widest axis first, so that a transpose has long runs again.
+    pub(crate) fn in_address_order(&self) -> Self {
+        let mut plan = self.clone();
+        for axis in plan.outer.iter_mut().filter(|it| it.stride < 0 && it.pages.is_none()) {
+            plan.start += axis.offset(axis.len - 1);
+            axis.stride = -axis.stride;
         }
-        self.runs(range).for_each(visit);
+        plan.outer.sort_by_key(|axis| std::cmp::Reverse(axis.stride.unsigned_abs()));
+        while let Some(axis) =
+            plan.outer.pop_if(|it| it.pages.is_none() && it.stride == plan.run as isize)
+        {
+            plan.run *= axis.len;
+        }
+        plan
     }
 
     /// The buffer ranges that hold bytes `range` of the view, in row-major order.
@@ -232,6 +249,15 @@ fn gcd(a: usize, b: usize) -> usize {
 }
 
 fn are_distinct(pages: &[usize]) -> bool {
+    let words = pages.iter().max().map_or(0, |last| last / 64 + 1);
+    // A bit for each row is quicker than sorting, unless the pages are very sparse.
+    if words <= 4 * pages.len() {
+        let mut seen = vec![0u64; words];
+        return pages.iter().all(|page| {
+            let (word, bit) = (&mut seen[page / 64], 1 << (page % 64));
+            std::mem::replace(word, *word | bit) & bit == 0
+        });
+    }
     let mut sorted = pages.to_vec();
     sorted.sort_unstable();
     sorted.windows(2).all(|pair| pair[0] != pair[1])

@@ -5,7 +5,10 @@ mod buffer;
 mod dtype;
 mod index;
 mod layout;
+mod packing;
 mod racy;
+mod recycler;
+mod strided;
 mod strings;
 
 use std::{fmt, ops::Range, sync::Arc};
@@ -19,6 +22,8 @@ use self::{
 pub(crate) use self::{
     borrow::Use,
     layout::Shape,
+    recycler::Recycler,
+    strided::prefetch,
     strings::{REPEAT_BUDGET, table_len},
 };
 pub use self::{
@@ -311,47 +316,19 @@ impl Tensor {
     /// The ranges of the buffer that hold bytes `range` of the view.
     #[inline]
     pub(crate) fn runs(&self, range: Range<usize>) -> layout::Runs<'_> {
-        assert!(range.start <= range.end && range.end <= self.nbytes());
+        self.check_range(&range);
         self.0.plan.runs(range)
     }
 
     #[inline]
-    fn for_each_run(&self, range: Range<usize>, visit: impl FnMut(Range<usize>)) {
+    fn check_range(&self, range: &Range<usize>) {
         assert!(range.start <= range.end && range.end <= self.nbytes());
-        self.0.plan.for_each_run(range, visit);
     }
 
-    /// Copies bytes of the view, from `offset` on, to `bytes`.
-    ///
-    /// # Safety
-    /// The tensor must be on the host, and no mutable reference to those bytes may exist.
-    #[inline]
-    pub(crate) unsafe fn gather(&self, offset: usize, bytes: &mut [u8]) {
-        let (base, mut to) = (self.buffer().address(), bytes.as_mut_ptr());
-        self.for_each_run(offset..offset + bytes.len(), |run| {
-            // SAFETY: runs lie inside the buffer and add up to `bytes.len()`. The use excludes a
-            // mutable borrow of the buffer, so `bytes` is other memory.
-            unsafe {
-                copy_racy(base.add(run.start), to, run.len());
-                to = to.add(run.len());
-            }
-        });
-    }
-
-    /// Copies `bytes` into the view, from `offset` on.
-    ///
-    /// # Safety
-    /// The tensor must be on the host, and its buffer in use for writing.
-    #[inline]
-    pub(crate) unsafe fn scatter(&self, offset: usize, bytes: &[u8]) {
-        let (base, mut from) = (self.buffer().address(), bytes.as_ptr());
-        self.for_each_run(offset..offset + bytes.len(), |run| {
-            // SAFETY: as in `gather`; the use excludes every borrow of the buffer.
-            unsafe {
-                copy_racy(from, base.add(run.start), run.len());
-                from = from.add(run.len());
-            }
-        });
+    /// Whether `test` holds for any of some ranges of the buffer that cover each byte as often as
+    /// the view does. They come in no particular order, and so can be far fewer than its runs.
+    pub(crate) fn any_stretch(&self, test: impl FnMut(Range<usize>) -> bool) -> bool {
+        self.0.plan.in_address_order().runs(0..self.nbytes()).any(test)
     }
 
     pub(crate) fn page_count(&self) -> usize {

@@ -26,8 +26,14 @@ impl Tensor {
     }
 
     /// The addresses of each run.
+    #[cfg(test)]
     pub(super) fn spans(&self) -> impl Iterator<Item = Range<usize>> {
         self.runs(0..self.nbytes()).map(|run| self.absolute(run))
+    }
+
+    /// Whether `test` holds for the addresses of any [stretch](Self::any_stretch).
+    fn any_span(&self, mut test: impl FnMut(Range<usize>) -> bool) -> bool {
+        self.any_stretch(|stretch| test(self.absolute(stretch)))
     }
 }
 
@@ -55,9 +61,12 @@ fn for_each_cluster<T, E>(
 
 /// The runs of `tensors` by address, unless there are too many.
 fn sorted_runs(tensors: &[(&Tensor, ())]) -> Option<Vec<Range<usize>>> {
-    let runs = tensors.iter().flat_map(|(tensor, ())| tensor.spans());
-    let mut runs = Vec::from_iter(runs.take(MAX_RUNS_TO_COMPARE + 1));
-    (runs.len() <= MAX_RUNS_TO_COMPARE).then(|| {
+    let mut runs = Vec::new();
+    let mut overflows = |run| {
+        runs.push(run);
+        runs.len() > MAX_RUNS_TO_COMPARE
+    };
+    (!tensors.iter().any(|(tensor, ())| tensor.any_span(&mut overflows))).then(|| {
         runs.sort_unstable_by_key(|run| run.start);
         runs
     })
@@ -121,10 +130,11 @@ impl Value {
                 reach = run.end.max(reach);
                 run.end = reach;
             }
-            many.iter().flat_map(|(tensor, ())| tensor.spans()).any(|run| {
+            let is_covered = |run: Range<usize>| {
                 let before = runs.partition_point(|it| it.start < run.end);
                 before > 0 && runs[before - 1].end > run.start
-            })
+            };
+            many.iter().any(|(tensor, ())| tensor.any_span(is_covered))
         })
     }
 
