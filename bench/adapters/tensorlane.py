@@ -40,4 +40,15 @@ class Peer(Adapter):
         def receive() -> None:
             self.worker.recv(self.remote, "bulk", out=value())
 
+        def send_each() -> None:
+            for handle in [self.worker.send(self.remote, "each", it) for it in batch.tensors]:
+                handle.wait()
+
+        def receive_each() -> None:
+            start = self.worker.start_recv
+            for handle in [start(self.remote, "each", out=it) for it in batch.tensors]:
+                handle.wait()
+
+        if not self.bundles:
+            return send_each if self.ctx.is_sender else receive_each
         return send if self.ctx.is_sender else receive
