@@ -21,8 +21,8 @@ use crate::{
 };
 
 /// While one tensor is copied, so many bytes of the one so far ahead are fetched.
-const PREFETCH_BYTES: usize = 1024;
-const PREFETCH_AHEAD: usize = 2;
+const PREFETCH_BYTES: usize = 256;
+const PREFETCH_AHEAD: usize = 4;
 
 /// A sequence of bytes scattered over any number of buffers, lent to a backend for one transfer.
 ///

@@ -8,6 +8,7 @@
 //! destination's runs are written. A kernel may read the gap between two runs of the source that
 //! are less than a cache line apart.
 
+mod loops;
 mod moves;
 mod scalar;
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use super::{
     Dim, Ends, Grid, Line,
+    loops::{for_steps, min, unrolled},
     moves::{CACHE_LINE, move_bytes, prefetch},
 };
 use crate::tensor::copy_racy;
@@ -9,9 +10,9 @@ use crate::tensor::copy_racy;
 /// A longer run is worth a call of `memmove`.
 const MAX_INLINE: usize = 256;
 /// The processor finds the rest of a longer run by itself.
-const MAX_PREFETCH: usize = 1024;
+const MAX_PREFETCH: usize = 256;
 /// How far prefetching runs ahead, in bytes and in runs.
-const AHEAD_BYTES: usize = 2048;
+const AHEAD_BYTES: usize = 8192;
 const MAX_AHEAD: usize = 16;
 /// The side of a tile, in runs. Its lines on both sides fit the first-level cache.
 const TILE: usize = 32;
@@ -90,34 +91,36 @@ unsafe fn copy_tiles<const WORD: usize, const EXACT: bool>(ends: Ends, grid: &Gr
     } else {
         (inner.len, outer.len)
     };
-    for top in (0..outer.len).step_by(height) {
-        for left in (0..inner.len).step_by(width) {
-            let line = Line { len: width.min(inner.len - left), ..inner };
-            for row in top..outer.len.min(top + height) {
+    for_steps!(top in 0, outer.len, height, {
+        for_steps!(left in 0, inner.len, width, {
+            let line = Line { len: min(width, inner.len - left), ..inner };
+            for_steps!(row in top, min(outer.len, top + height), 1, {
                 let start = ends.along(outer, row).along(inner, left);
                 // SAFETY: the line is part of a row of the grid.
                 unsafe { copy_line::<WORD, EXACT>(start, line, run) };
-            }
-        }
-    }
+            });
+        });
+    });
 }
 
 /// # Safety
 /// As for [`move_run`], at each position of `line`.
 #[inline(always)]
 unsafe fn copy_line<const WORD: usize, const EXACT: bool>(mut ends: Ends, line: Line, run: usize) {
-    let mut step = || {
-        // SAFETY: the loops below take `line.len` steps in all.
-        unsafe { move_run::<WORD, EXACT>(ends, run) };
-        ends = ends.offset(line.from, line.to);
-    };
-    for _ in 0..line.len / 4 {
-        step();
-        step();
-        step();
-        step();
+    let mut left = line.len;
+    while left >= 4 {
+        unrolled!(_at in 4, {
+            // SAFETY: the two loops take `line.len` steps in all.
+            unsafe { move_run::<WORD, EXACT>(ends, run) };
+            ends = ends.offset(line.from, line.to);
+        });
+        left -= 4;
     }
-    (0..line.len % 4).for_each(|_| step());
+    while left > 0 {
+        // SAFETY: as above.
+        unsafe { move_run::<WORD, EXACT>(ends, run) };
+        (ends, left) = (ends.offset(line.from, line.to), left - 1);
+    }
 }
 
 /// Runs of whole cache lines gain nothing from tiles, but the processor cannot guess the next one.
@@ -125,10 +128,10 @@ unsafe fn copy_line<const WORD: usize, const EXACT: bool>(mut ends: Ends, line: 
 /// # Safety
 /// As for [`copy`], with runs of over 16 bytes.
 unsafe fn copy_long_runs(ends: Ends, &Grid { run, inner, outer }: &Grid) {
-    let (ahead, len) = (runs_ahead(run), run.min(MAX_PREFETCH));
+    let (ahead, len) = (runs_ahead(run), min(run, MAX_PREFETCH));
     let (mut next_row, mut next) = (ahead / inner.len, ahead % inner.len);
-    for row in 0..outer.len {
-        for at in 0..inner.len {
+    for_steps!(row in 0, outer.len, 1, {
+        for_steps!(at in 0, inner.len, 1, {
             let coming = ends.along(outer, next_row).along(inner, next);
             if inner.from != run as isize {
                 prefetch(coming.from, len);
@@ -140,8 +143,8 @@ unsafe fn copy_long_runs(ends: Ends, &Grid { run, inner, outer }: &Grid) {
                 if next + 1 < inner.len { (next_row, next + 1) } else { (next_row + 1, 0) };
             // SAFETY: that is a run of the grid.
             unsafe { move_run::<16, false>(ends.along(outer, row).along(inner, at), run) };
-        }
-    }
+        });
+    });
 }
 
 /// Copies the run at each position of an axis that has pages.
@@ -156,8 +159,8 @@ pub(super) unsafe fn copy_pages(ends: Ends, dim: &Dim, run: usize) {
 /// # Safety
 /// As for [`copy_pages`] and [`move_run`].
 unsafe fn copy_listed<const WORD: usize, const EXACT: bool>(ends: Ends, &dim: &Dim, run: usize) {
-    let (ahead, len) = (runs_ahead(run), run.min(MAX_PREFETCH));
-    for at in 0..dim.len {
+    let (ahead, len) = (runs_ahead(run), min(run, MAX_PREFETCH));
+    for_steps!(at in 0, dim.len, 1, {
         // With single words, the processor has many loads under way by itself.
         if WORD == 16 && at + ahead < dim.len {
             let coming = ends.at(&dim, at + ahead);
@@ -170,5 +173,5 @@ unsafe fn copy_listed<const WORD: usize, const EXACT: bool>(ends: Ends, &dim: &D
         }
         // SAFETY: that is a position of the axis.
         unsafe { move_run::<WORD, EXACT>(ends.at(&dim, at), run) };
-    }
+    });
 }

@@ -4,13 +4,14 @@
 //! vector overlaps the one before.
 
 use std::arch::x86_64::{
-    __m128i, _mm_or_si128, _mm_setzero_si128, _mm_shuffle_epi8, _mm_unpackhi_epi8,
-    _mm_unpackhi_epi16, _mm_unpackhi_epi32, _mm_unpackhi_epi64, _mm_unpacklo_epi8,
-    _mm_unpacklo_epi16, _mm_unpacklo_epi32, _mm_unpacklo_epi64,
+    __m128i, _mm_or_si128, _mm_shuffle_epi8, _mm_unpackhi_epi8, _mm_unpackhi_epi16,
+    _mm_unpackhi_epi32, _mm_unpackhi_epi64, _mm_unpacklo_epi8, _mm_unpacklo_epi16,
+    _mm_unpacklo_epi32, _mm_unpacklo_epi64,
 };
 
 use super::{
     Ends, Grid, Line,
+    loops::{for_steps, min, unrolled},
     moves::{CACHE_LINE, load, prefetch_line, store},
     scalar,
 };
@@ -23,6 +24,14 @@ const MAX_SOURCES: usize = 4;
 type Mask = [u8; VECTOR];
 /// Takes nothing from its source.
 const NONE: Mask = [0x80; VECTOR];
+
+const ZERO: __m128i = vector([0; VECTOR]);
+
+#[inline(always)]
+const fn vector(bytes: [u8; VECTOR]) -> __m128i {
+    // SAFETY: the two have one size, and a vector may hold any bits.
+    unsafe { std::mem::transmute(bytes) }
+}
 
 /// A [`Kernel`](super::Kernel).
 ///
@@ -53,7 +62,7 @@ pub(super) unsafe fn copy(ends: Ends, grid: &Grid) {
             (_, 4) if is_crossed && is_wide && is_dense(inner.from, 4) => separate::<4>(ends, grid),
             _ if is_crossed
                 && (is_wide || is_tall)
-                && inner.len.min(outer.len) >= 2.max(lanes / 4) =>
+                && min(inner.len, outer.len) >= 2.max(lanes / 4) =>
             {
                 match run {
                     1 => transpose::<16>(ends, inner, outer),
@@ -79,12 +88,10 @@ pub(super) unsafe fn copy(ends: Ends, grid: &Grid) {
 /// `end` must be at least `lanes`.
 macro_rules! for_groups {
     ($at:ident in $start:expr, $end:expr, $lanes:expr, $body:block) => {{
-        let (mut next, end) = ($start, $end);
-        while next < end {
-            let $at = next.min(end - $lanes);
+        for_steps!(next in $start, $end, $lanes, {
+            let $at = min(next, $end - $lanes);
             $body
-            next += $lanes;
-        }
+        })
     }};
 }
 
@@ -130,26 +137,26 @@ unsafe fn transpose_tiles<const LANES: usize, const LOAD: usize, const STORE: us
         false if left + side < inner.len => (top, left + side),
         false => (top + side, 0),
     };
-    let ends_of = |(top, left)| (outer.len.min(top + side), inner.len.min(left + side));
+    let ends_of = |(top, left)| (min(outer.len, top + side), min(inner.len, left + side));
     let mut tile = (0, 0);
     while tile.0 < outer.len && tile.1 < inner.len {
         let next = after(tile);
         let (bottom, right) = ends_of(next);
         // A row of a tile lies in two lines, but the tile before it has loaded the first.
-        for column in next.1..right {
+        for_steps!(column in next.1, right, 1, {
             let from = ends.along(inner, column).from;
             prefetch_line(from.wrapping_add(bottom * run - 1));
             if next.0 == 0 {
                 prefetch_line(from);
             }
-        }
-        for row in next.0..bottom {
+        });
+        for_steps!(row in next.0, bottom, 1, {
             let to = ends.along(outer, row).to;
             prefetch_line(to.wrapping_add(right * run - 1));
             if next.1 == 0 {
                 prefetch_line(to);
             }
-        }
+        });
         let (bottom, right) = ends_of(tile);
         // A long pitch can map all rows to one set of the cache, so finish those lines at once.
         let (height, width) = (LOAD / run, STORE / run);
@@ -179,37 +186,48 @@ unsafe fn transpose_tiles<const LANES: usize, const LOAD: usize, const STORE: us
 /// and the destination the other way round. The processor must have AVX.
 #[inline(always)]
 unsafe fn transpose_block<const LANES: usize, const LOAD: usize, const STORE: usize>(
-    Ends { mut from, mut to }: Ends,
+    Ends { from, to }: Ends,
     from_pitch: isize,
     to_pitch: isize,
 ) {
-    let mut rows = [bytemuck::Zeroable::zeroed(); LANES];
-    for row in &mut rows[..STORE * LANES / VECTOR] {
+    let mut rows = [ZERO; LANES];
+    unrolled!(at in STORE * LANES / VECTOR, {
         // SAFETY: the caller's promise.
-        *row = unsafe { load::<LOAD>(from) };
-        from = from.wrapping_offset(from_pitch);
-    }
+        rows[at] = unsafe { load::<LOAD>(row(from, at, from_pitch)) };
+    });
     // Each round rotates the bits of an element's index by one, so these swap its row and column.
-    for _ in 0..LANES.ilog2() {
-        let before = rows;
-        for at in 0..LANES / 2 {
-            let (a, b) = (before[at], before[at + LANES / 2]);
-            // SAFETY: every x86-64 processor has these instructions.
-            (rows[2 * at], rows[2 * at + 1]) = unsafe {
-                match LANES {
-                    16 => (_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)),
-                    8 => (_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)),
-                    4 => (_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)),
-                    _ => (_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)),
-                }
-            };
-        }
-    }
-    for row in &rows[..LOAD * LANES / VECTOR] {
+    unrolled!(_round in LANES.ilog2(), {
+        rows = zip_halves(rows);
+    });
+    unrolled!(at in LOAD * LANES / VECTOR, {
         // SAFETY: the caller's promise.
-        unsafe { store::<STORE>(to, *row) };
-        to = to.wrapping_offset(to_pitch);
-    }
+        unsafe { store::<STORE>(row(to, at, to_pitch).cast_mut(), rows[at]) };
+    });
+}
+
+#[inline(always)]
+fn row(first: *const u8, at: usize, pitch: isize) -> *const u8 {
+    first.wrapping_offset(pitch.wrapping_mul(at as isize))
+}
+
+/// The elements of the first and the second half of `rows`, in turns.
+#[inline(always)]
+fn zip_halves<const LANES: usize>(rows: [__m128i; LANES]) -> [__m128i; LANES] {
+    let mut zipped = rows;
+    unrolled!(at in LANES / 2, {
+        let (a, b) = (rows[at], rows[at + LANES / 2]);
+        // SAFETY: every x86-64 processor has these instructions.
+        let (low, high) = unsafe {
+            match LANES {
+                16 => (_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)),
+                8 => (_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)),
+                4 => (_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)),
+                _ => (_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)),
+            }
+        };
+        (zipped[2 * at], zipped[2 * at + 1]) = (low, high);
+    });
+    zipped
 }
 
 /// Merges `N` planes into pixels of `N` runs, as from CHW to HWC.
@@ -263,34 +281,33 @@ const fn plane_masks<const N: usize>(to_pixels: bool) -> [[[Mask; N]; N]; 4] {
 /// Makes `N` vectors out of `N`.
 ///
 /// # Safety
-/// Each side must be valid for `N` vectors at its pitch.
-#[target_feature(enable = "avx")]
-#[inline]
+/// Each side must be valid for `N` vectors at its pitch, and the processor must have AVX.
+#[inline(always)]
 unsafe fn shuffle<const N: usize>(
-    Ends { mut from, mut to }: Ends,
+    Ends { from, to }: Ends,
     (from_pitch, to_pitch): (isize, isize),
     masks: &[[Mask; N]; N],
 ) {
-    let mut sources = [_mm_setzero_si128(); N];
-    for source in &mut sources {
+    let mut sources = [ZERO; N];
+    unrolled!(at in N, {
         // SAFETY: the caller's promise.
-        *source = unsafe { load::<VECTOR>(from) };
-        from = from.wrapping_offset(from_pitch);
-    }
-    for masks in masks {
+        sources[at] = unsafe { load::<VECTOR>(row(from, at, from_pitch)) };
+    });
+    unrolled!(at in N, {
         // SAFETY: the caller's promise.
-        unsafe { store::<VECTOR>(to, combine(&sources, masks)) };
-        to = to.wrapping_offset(to_pitch);
-    }
+        unsafe { store::<VECTOR>(row(to, at, to_pitch).cast_mut(), combine(&sources, &masks[at])) };
+    });
 }
 
-#[target_feature(enable = "avx")]
-#[inline]
-fn combine<const N: usize>(sources: &[__m128i; N], masks: &[Mask; N]) -> __m128i {
-    let mut result = _mm_setzero_si128();
-    for at in 0..N {
-        result = _mm_or_si128(result, _mm_shuffle_epi8(sources[at], bytemuck::cast(masks[at])));
-    }
+/// # Safety
+/// The processor must have AVX.
+#[inline(always)]
+unsafe fn combine<const N: usize>(sources: &[__m128i; N], masks: &[Mask; N]) -> __m128i {
+    let mut result = ZERO;
+    unrolled!(at in N, {
+        // SAFETY: the caller's promise.
+        result = unsafe { _mm_or_si128(result, _mm_shuffle_epi8(sources[at], vector(masks[at]))) };
+    });
     result
 }
 
@@ -304,24 +321,25 @@ unsafe fn pick<const N: usize>(ends: Ends, &Grid { run, inner, outer }: &Grid, s
     let lanes = VECTOR / run;
     let lowest = inner.from.min(0) * (lanes as isize - 1);
     // The last load ends with the last run, so that nothing beyond that is read.
-    let start = |source: usize| if source + 1 < N { source * VECTOR } else { span - VECTOR };
+    let mut starts: [usize; N] = std::array::from_fn(|source| source * VECTOR);
+    starts[N - 1] = span - VECTOR;
     let mut masks = [NONE; N];
-    for byte in 0..VECTOR {
+    for_steps!(byte in 0, VECTOR, 1, {
         let at =
             ((byte >> run.ilog2()) as isize * inner.from - lowest) as usize + (byte & (run - 1));
-        masks[at / VECTOR][byte] = (at - start(at / VECTOR)) as u8;
-    }
-    for row in 0..outer.len {
+        masks[at / VECTOR][byte] = (at - starts[at / VECTOR]) as u8;
+    });
+    for_steps!(row in 0, outer.len, 1, {
         let ends = ends.along(outer, row).offset(lowest, 0);
         for_groups!(at in 0, inner.len, lanes, {
             let Ends { from, to } = ends.along(inner, at);
-            let mut sources = [_mm_setzero_si128(); N];
-            for (source, vector) in sources.iter_mut().enumerate() {
+            let mut sources = [ZERO; N];
+            unrolled!(source in N, {
                 // SAFETY: that lies between the lowest and the highest byte of these `lanes` runs.
-                *vector = unsafe { load::<VECTOR>(from.add(start(source))) };
-            }
+                sources[source] = unsafe { load::<VECTOR>(from.wrapping_add(starts[source])) };
+            });
             // SAFETY: the destination has those runs back to back.
             unsafe { store::<VECTOR>(to, combine(&sources, &masks)) };
         });
-    }
+    });
 }
