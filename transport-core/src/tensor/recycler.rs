@@ -20,8 +20,8 @@ const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 /// Hands out host buffers, and keeps their memory for a moment after they are dropped.
 ///
-/// Locks are only tried here, and a miss costs an allocation. So nothing waits, not even in a forked
-/// child that has inherited a held lock.
+/// Locks are only tried here, and a miss costs an allocation. So nothing waits, not even in a
+/// forked child that has inherited a held lock.
 pub(crate) struct Recycler {
     free: Mutex<FreeBlocks>,
     max_kept: usize,
@@ -82,8 +82,8 @@ impl Recycler {
         (MIN_LEN..=MAX_KEPT / 2).contains(&len)
     }
 
-    /// The recycler of the worker `owner`. Workers share none, so that no value's bytes reach another
-    /// worker. A task on `runtime` holds it, until it is idle or the runtime ends.
+    /// The recycler of the worker `owner`. Workers share none, so that no value's bytes reach
+    /// another worker. A task on `runtime` holds it, until it is idle or the runtime ends.
     pub(crate) fn of(owner: u64, runtime: &Handle) -> Option<Arc<Self>> {
         static LIVE: Mutex<Vec<(u64, Weak<Recycler>)>> = Mutex::new(Vec::new());
         let mut live = LIVE.try_lock().ok()?;
@@ -110,8 +110,8 @@ impl Recycler {
         Arc::new(Self { free: Mutex::default(), max_kept })
     }
 
-    /// A buffer of a length that [suits](Self::suits), aligned to 64 bytes. It may hold the bytes of
-    /// an earlier one, so all of it must be overwritten before a user sees it.
+    /// A buffer of a length that [suits](Self::suits), aligned to 64 bytes. It may hold the bytes
+    /// of an earlier one, so all of it must be overwritten before a user sees it.
     ///
     /// # Errors
     /// `ResourceExhausted` when memory is short.

@@ -210,8 +210,9 @@ impl<'a> StridedCopy<'a> {
     /// Copies bytes `range` of the sequence.
     ///
     /// # Safety
-    /// `range` must lie within the view. The source's buffer, or its packed piece, must be valid for
-    /// reads, and those bytes of the destination for writes. No reference may alias what changes.
+    /// `range` must lie within the view. The source's buffer, or its packed piece, must be valid
+    /// for reads, and those bytes of the destination for writes. No reference may alias what
+    /// changes.
     pub(super) unsafe fn copy(&self, range: Range<usize>) {
         if !range.is_empty() {
             let size = self.dims.iter().fold(self.run, |size, dim| size * dim.len);
@@ -287,8 +288,9 @@ fn with_dense(plan: &Plan) -> impl Iterator<Item = (Stride<'_>, Stride<'_>)> {
     })
 }
 
-/// Takes the two axes for a kernel out of `dims`: the destination's densest as the inner one, and the
-/// source's densest as the outer, so that each side's cache lines are used up while they are loaded.
+/// Takes the two axes for a kernel out of `dims`: the destination's densest as the inner one, and
+/// the source's densest as the outer, so that each side's cache lines are used up while they are
+/// loaded.
 fn take_grid(ends: &mut Ends, dims: &mut Dims, run: usize) -> Grid {
     let mut take = |key: &dyn Fn(Line) -> (bool, usize)| {
         let plain = dims.iter().enumerate().filter(|(_, dim)| !dim.has_pages() && dim.len > 1);

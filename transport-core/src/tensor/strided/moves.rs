@@ -1,7 +1,8 @@
 //! Single loads and stores of memory that may be changing, at any alignment.
 //!
-//! As with [`copy_racy`](crate::tensor::copy_racy), the compiler can assume nothing about the bytes:
-//! each access is assembly on x86-64, and volatile elsewhere. No kernel looks at what it moves.
+//! As with [`copy_racy`](crate::tensor::copy_racy), the compiler can assume nothing about the
+//! bytes: each access is assembly on x86-64, and volatile elsewhere. No kernel looks at what it
+//! moves.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::{asm, x86_64 as arch};
@@ -44,12 +45,18 @@ pub(super) unsafe fn move_bytes<const N: usize>(from: *const u8, to: *mut u8) {
     #[repr(C, packed)]
     struct Unaligned<T>(T);
     macro_rules! through {
-        ($word:ty) => {
-            to.cast::<Unaligned<$word>>()
-                .write_volatile(from.cast::<Unaligned<$word>>().read_volatile())
-        };
+        ($word:ty) => {{
+            let (from, to) = (from.cast::<$word>(), to.cast::<$word>());
+            // An unaligned volatile access takes a detour over the stack.
+            if from.is_aligned() && to.is_aligned() {
+                to.write_volatile(from.read_volatile());
+            } else {
+                let word = from.cast::<Unaligned<$word>>().read_volatile();
+                to.cast::<Unaligned<$word>>().write_volatile(word);
+            }
+        }};
     }
-    // SAFETY: each word has `N` bytes, needs no alignment here, and may hold any bits.
+    // SAFETY: each word has `N` bytes, is aligned where it needs to be, and may hold any bits.
     unsafe {
         match N {
             1 => through!(u8),

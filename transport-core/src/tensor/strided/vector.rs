@@ -95,13 +95,13 @@ macro_rules! for_groups {
     }};
 }
 
-/// Transposes with the widest loads and stores that fit. A piece of a view with long rows has only a
-/// few of them.
+/// Transposes with the widest loads and stores that fit. A piece of a view with long rows has only
+/// a few of them.
 ///
 /// # Safety
-/// As for [`copy`]. A vector must hold `LANES` runs, and the destination must be dense along `inner`
-/// and the source along `outer`. One axis must be at least a vector long, and the other at least two
-/// runs and four bytes.
+/// As for [`copy`]. A vector must hold `LANES` runs, and the destination must be dense along
+/// `inner` and the source along `outer`. One axis must be at least a vector long, and the other at
+/// least two runs and four bytes.
 #[target_feature(enable = "avx")]
 unsafe fn transpose<const LANES: usize>(ends: Ends, inner: Line, outer: Line) {
     let run = VECTOR / LANES;
@@ -260,7 +260,8 @@ unsafe fn separate<const N: usize>(ends: Ends, &Grid { run, inner, outer }: &Gri
     });
 }
 
-/// The masks between `N` planes and their pixels: by the run's logarithm, the result and the source.
+/// The masks between `N` planes and their pixels: by the run's logarithm, the result and the
+/// source.
 const fn plane_masks<const N: usize>(to_pixels: bool) -> [[[Mask; N]; N]; 4] {
     let mut masks = [[[NONE; N]; N]; 4];
     let mut index = 0;
@@ -315,7 +316,8 @@ unsafe fn combine<const N: usize>(sources: &[__m128i; N], masks: &[Mask; N]) -> 
 ///
 /// # Safety
 /// As for [`copy`]. `inner` must be at least a vector long, and the destination dense along it. One
-/// vector's runs must take `span` bytes of the source: at least one vector, and `N` when rounded up.
+/// vector's runs must take `span` bytes of the source: at least one vector, and `N` when rounded
+/// up.
 #[target_feature(enable = "avx")]
 unsafe fn pick<const N: usize>(ends: Ends, &Grid { run, inner, outer }: &Grid, span: usize) {
     let lanes = VECTOR / run;
