@@ -1,5 +1,9 @@
 """tensorlane through its public Python API, from and into ordinary NumPy arrays."""
 
+import asyncio
+
+import numpy as np
+
 import tensorlane as tl
 
 from . import Adapter, Array, Batch, Context, Step
@@ -7,6 +11,8 @@ from . import Adapter, Array, Batch, Context, Step
 
 class Peer(Adapter):
     version = tl.__version__
+    # How a round trip receives: into `out`, into "new" memory, or with "await".
+    defaults = {"recv": "out"}
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
@@ -26,7 +32,39 @@ class Peer(Adapter):
             recv(remote, "ping", out=back)
             send(remote, "pong", back)
 
+        if self.options["recv"] != "out":
+            return {"new": self.pingpong_without_out, "await": self.pingpong_awaited}[
+                self.options["recv"]
+            ](batch)
         return ping if self.ctx.is_sender else echo
+
+    def pingpong_without_out(self, batch: Batch) -> Step:
+        send, recv, remote = self.worker.send, self.worker.recv, self.remote
+
+        def ping() -> None:
+            send(remote, "ping", batch.tensors[0])
+            batch.tensors[1] = np.from_dlpack(recv(remote, "pong"))
+
+        def echo() -> None:
+            send(remote, "pong", recv(remote, "ping"))
+
+        return ping if self.ctx.is_sender else echo
+
+    def pingpong_awaited(self, batch: Batch) -> Step:
+        out, back = batch.tensors
+        send, start, remote = self.worker.send, self.worker.start_recv, self.remote
+        loop = asyncio.new_event_loop()
+
+        async def ping() -> None:
+            send(remote, "ping", out)
+            await start(remote, "pong", out=back)
+
+        async def echo() -> None:
+            await start(remote, "ping", out=back)
+            send(remote, "pong", back)
+
+        step = ping if self.ctx.is_sender else echo
+        return lambda: loop.run_until_complete(step())
 
     def push(self, batch: Batch) -> Step:
         def value() -> list[Array] | tl.Tensor:
@@ -40,4 +78,15 @@ class Peer(Adapter):
         def receive() -> None:
             self.worker.recv(self.remote, "bulk", out=value())
 
+        def send_each() -> None:
+            for handle in [self.worker.send(self.remote, "each", it) for it in batch.tensors]:
+                handle.wait()
+
+        def receive_each() -> None:
+            start = self.worker.start_recv
+            for handle in [start(self.remote, "each", out=it) for it in batch.tensors]:
+                handle.wait()
+
+        if not self.bundles:
+            return send_each if self.ctx.is_sender else receive_each
         return send if self.ctx.is_sender else receive

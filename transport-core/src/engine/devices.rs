@@ -59,6 +59,8 @@ impl Engine {
         blocking(&self.bulk, move || work(&engine)).await
     }
 
+    /// Memory whose contents are unspecified: on the host, it may hold a value that this worker
+    /// received before. For the host, this never blocks.
     pub(super) fn allocate(
         &self,
         device: Option<&DeviceId>,
@@ -69,7 +71,9 @@ impl Engine {
             Some(device) => self.device(device)?.allocate(len, attributes),
             // A file descriptor for each small tensor would cost more than copying it does.
             None if attributes.shareable && len > Buffer::SMALL => Buffer::shareable(len),
-            None => Buffer::zeroed(len),
+            // Users and the staging pool keep such memory for long, and reuse it themselves.
+            None if attributes.shareable || attributes.staging => Buffer::zeroed(len),
+            None => self.recycler.allocate(len, &self.bulk),
         };
         buffer.inspect(|buffer| buffer.set_nic_compatible(attributes.nic_compatible))
     }

@@ -36,6 +36,7 @@ use self::{
 use crate::{
     net::Joins,
     protocol::{Effect, Machine},
+    tensor::LazyRecycler,
 };
 
 /// One worker. What changes is in the owners of its tables, whose fields are private.
@@ -56,6 +57,7 @@ struct Engine {
     /// Closing waits for these.
     connection_tasks: TaskTracker,
     staging: Staging,
+    recycler: LazyRecycler,
     unseen: UnseenValues,
 
     joins: Joins,

@@ -24,7 +24,7 @@ use crate::{
 /// Frames wait behind no more than this, and what the link has already taken.
 const CHUNK: usize = 512 << 10;
 /// Small enough to stay in the cache between packing and sending.
-const PACKED_CHUNK: usize = 128 << 10;
+const PACKED_CHUNK: usize = 256 << 10;
 const _: () = assert!(CHUNK <= Marker::MAX_CHUNK);
 
 #[derive(Default)]

@@ -25,6 +25,9 @@ pub fn stopped() -> Error {
     Error::new(Code::Cancelled, "the stream was stopped")
 }
 
+static KNOBS: std::sync::LazyLock<[usize; 2]> = std::sync::LazyLock::new(|| {
+    ["SRUN", "DRUN"].map(|n| std::env::var(n).map_or(MIN_DIRECT_RUN, |it| it.parse().unwrap()))
+});
 fn region_of(claimed: Claimed) -> Region {
     Region::fenced(claimed, CancellationToken::new()).0
 }
@@ -62,7 +65,7 @@ impl Source {
     }
 
     pub fn has_long_runs(&self) -> bool {
-        self.region.mean_run_len() >= MIN_DIRECT_RUN
+        self.region.mean_run_len() >= KNOBS[0]
     }
 
     /// This is the next chunk.
@@ -130,7 +133,7 @@ impl Sink {
         };
         let distinct = form.ties.distinct(&value);
         let region = region_of(Claimed::destination(distinct.clone()).ok()?);
-        let (filled, has_long_runs) = (0, region.mean_run_len() >= MIN_DIRECT_RUN);
+        let (filled, has_long_runs) = (0, region.mean_run_len() >= KNOBS[1]);
         Some(Self {
             id,
             send,
