@@ -186,7 +186,7 @@ pub fn session(mut bytes: &[u8]) {
         settle(&mut machine, &mut tasks);
     }
     assert!(started.iter().all(|it| it.slot.is_done()), "an operation never ended");
-    assert!(machine.view().pending().is_empty());
+    assert!(machine.view().pending().into_keys().is_empty());
 }
 
 /// Takes all outputs. Each task does what it is told at once, on a value of 64 bytes, until it is
@@ -239,10 +239,22 @@ fn settle(machine: &mut Machine, tasks: &mut Vec<Job>) {
         }
     }
     machine.take_effects(&mut effects);
+    let mut has_selected = false;
     for effect in effects {
-        if let Effect::Complete(slot, result) = effect {
-            assert!(!slot.is_done(), "an operation ended twice");
-            slot.complete(result);
+        match effect {
+            Effect::Complete(slot, result) => {
+                assert!(!slot.is_done(), "an operation ended twice");
+                slot.complete(result);
+            }
+            Effect::Select(selection) => {
+                selection.is_for_another_thread();
+                machine.selected(selection.run());
+                has_selected = true;
+            }
+            _ => {}
         }
+    }
+    if has_selected {
+        settle(machine, tasks);
     }
 }

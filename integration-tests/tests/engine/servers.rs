@@ -174,6 +174,29 @@ fn a_step_that_was_just_aborted_is_remembered_however_many_came_before() {
 }
 
 #[test]
+fn a_peer_that_has_closed_and_comes_back_without_our_address_is_dialled() {
+    let server = server(|_| {});
+    let mut address = "127.0.0.1:0".to_owned();
+    for life in 0..3 {
+        let peer = worker("c").listen(&address).start().unwrap();
+        if life == 0 {
+            address = peer.address().to_owned();
+            server.add_peer("c", &address).unwrap();
+        }
+        // The work is the server's in one life, and only the peer's in the next.
+        let delivery = match life {
+            1 => server.send("c", "k", Value::Dead),
+            _ => peer.send("server", "k", Value::Dead),
+        };
+        let receiver = if life == 1 { &peer } else { &server };
+        receiver.recv_any("k").wait().unwrap();
+        delivery.unwrap().wait().unwrap();
+        block_on(peer.close(None)).unwrap();
+        eventually(|| server.recv("c", "k").wait().is_err());
+    }
+}
+
+#[test]
 fn a_readers_own_steps_do_not_touch_the_latest_version() {
     let trainer = server(|_| {});
     let reader = client("reader", &trainer);

@@ -35,7 +35,7 @@ use self::{
 };
 use crate::{
     net::Joins,
-    protocol::{Effect, Machine},
+    protocol::{Effect, Machine, Selection},
 };
 
 /// One worker. What changes is in the owners of its tables, whose fields are private.
@@ -78,6 +78,15 @@ impl Engine {
         result
     }
 
+    fn select(self: &Arc<Self>, selection: Selection) {
+        let (engine, is_long) = (self.clone(), selection.is_for_another_thread());
+        let run = move || {
+            let selected = selection.run();
+            engine.with(|machine| machine.selected(selected));
+        };
+        if is_long { drop(self.bulk.spawn(async { run() })) } else { run() }
+    }
+
     fn run(self: &Arc<Self>, outputs: Outputs) {
         outputs.carry_out(
             |deferred| match deferred {
@@ -88,6 +97,7 @@ impl Engine {
                 Effect::Complete(slot, result) => slot.complete(result),
                 Effect::Unseen(landing) => self.watch_unseen(landing),
                 Effect::Dial(peer) => self.dial(peer),
+                Effect::Select(selection) => self.select(*selection),
                 Effect::Timer => self.timer.notify_one(),
                 Effect::Release(_) | Effect::Nothing => {}
             },

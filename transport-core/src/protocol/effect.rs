@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use super::{Command, Job, Outcome, PeerId, Slot, TaskId};
+use super::{Command, Job, Outcome, PeerId, Selection, Slot, TaskId};
 use crate::{
     DeviceType, Error, Result, Value,
     value::{Landing, Outgoing},
@@ -37,6 +37,8 @@ pub enum Effect {
     Unseen(Weak<Landing>),
     /// Ask `Machine::dial_order` about this peer.
     Dial(PeerId),
+    /// Run this, and give its result to `Machine::selected`.
+    Select(Box<Selection>),
     /// `Machine::tick` is due earlier than it last said.
     Timer,
     /// What is left of a `Release` that has been carried out.

@@ -1,7 +1,7 @@
 //! What every owner needs: the worker's identity, the time, new ids, timers, and its outputs.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -13,6 +13,7 @@ use super::{
     effect::DeferredDrop,
     ids::{Id, SendId},
     steps::Tombstones,
+    timers::PeerTimers,
 };
 use crate::{Code, Error, Fate, Result, Settings, WorkerName};
 
@@ -47,17 +48,23 @@ pub struct Env {
     last_id: u64,
     /// The memory for values and fetches that peers have sent, and that nothing has claimed.
     unclaimed: usize,
+    /// Those with other workers.
+    sessions: usize,
 
+    started: Instant,
     /// The latest time that the driver has given.
     now: Instant,
     deadlines: BTreeSet<(Instant, OperationId)>,
+    peer_timers: PeerTimers,
     next_tick: Instant,
 
     events: VecDeque<Event>,
     actions: Vec<Action>,
     effects: Vec<Effect>,
-    /// Peers with new frames, and whether any of them is urgent.
+    /// Peers with new frames, and whether any of them is urgent. The first few take no allocation.
     unflushed: SmallVec<[(PeerId, bool); 4]>,
+    more_unflushed: BTreeMap<PeerId, bool>,
+    has_own_unflushed: bool,
 }
 
 impl Env {
@@ -70,13 +77,18 @@ impl Env {
             dead_steps: Tombstones::default(),
             last_id: 0,
             unclaimed: 0,
+            sessions: 0,
+            started: now,
             now,
             deadlines: BTreeSet::new(),
+            peer_timers: PeerTimers::default(),
             next_tick: now,
             events: VecDeque::new(),
             actions: Vec::new(),
             effects: Vec::new(),
             unflushed: SmallVec::new(),
+            more_unflushed: BTreeMap::new(),
+            has_own_unflushed: false,
         }
     }
 
@@ -90,6 +102,10 @@ impl Env {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    pub fn shared_settings(&self) -> Arc<Settings> {
+        self.settings.clone()
     }
 
     pub fn phase(&self) -> Phase {
@@ -137,6 +153,19 @@ impl Env {
         self.unclaimed = self.unclaimed - before + after;
     }
 
+    pub fn sessions(&self) -> usize {
+        self.sessions
+    }
+
+    /// A peer had `before` sessions, and now has `after`.
+    pub fn count_sessions(&mut self, before: usize, after: usize) {
+        self.sessions = self.sessions - before + after;
+    }
+
+    pub fn started(&self) -> Instant {
+        self.started
+    }
+
     pub fn now(&self) -> Instant {
         self.now
     }
@@ -169,13 +198,24 @@ impl Env {
         }
     }
 
+    /// Asks for a tick that visits `peer` at this time, or sooner.
+    pub fn tick_peer_by(&mut self, peer: PeerId, at: Instant) {
+        self.peer_timers.set(peer, at);
+        self.tick_by(at);
+    }
+
+    pub fn take_due_peers(&mut self) -> Vec<PeerId> {
+        self.peer_timers.take_due(self.now)
+    }
+
     /// Returns when this tick was due.
     pub fn begin_tick(&mut self) -> Instant {
         std::mem::replace(&mut self.next_tick, self.now)
     }
 
-    /// Returns when the next tick is due: at `wanted`, or at an earlier deadline.
+    /// Returns when the next tick is due: at `wanted`, or at an earlier timer or deadline.
     pub fn end_tick(&mut self, wanted: Instant) -> Instant {
+        let wanted = self.peer_timers.earliest().map_or(wanted, |at| wanted.min(at));
         self.next_tick = self.deadlines.first().map_or(wanted, |&(at, _)| wanted.min(at));
         self.next_tick
     }
@@ -229,28 +269,31 @@ impl Env {
 
     #[inline]
     pub fn mark_unflushed(&mut self, peer: PeerId, urgent: bool) {
-        // A peer listed twice is only flushed twice, so a long list need not be searched.
-        match self.unflushed.iter_mut().rev().take(4).find(|(listed, _)| *listed == peer) {
-            Some((_, is_urgent)) => *is_urgent |= urgent,
-            None => self.unflushed.push((peer, urgent)),
+        if peer == PeerId::LOCAL {
+            self.has_own_unflushed = true;
+        } else if let Some((_, is_urgent)) = self.unflushed.iter_mut().find(|it| it.0 == peer) {
+            *is_urgent |= urgent;
+        } else if self.unflushed.len() < self.unflushed.inline_size() {
+            self.unflushed.push((peer, urgent));
+        } else {
+            *self.more_unflushed.entry(peer).or_default() |= urgent;
         }
     }
 
     /// Says whether the worker has new frames for itself, and forgets that.
     #[inline]
     pub fn take_own_unflushed(&mut self) -> bool {
-        let at = self.unflushed.iter().position(|&(peer, _)| peer == PeerId::LOCAL);
-        at.map(|at| self.unflushed.swap_remove(at)).is_some()
+        std::mem::take(&mut self.has_own_unflushed)
     }
 
     /// Takes a peer with new frames, and says whether they are urgent.
     #[inline]
     pub fn next_unflushed(&mut self) -> Option<(PeerId, bool)> {
-        self.unflushed.pop()
+        self.more_unflushed.pop_last().or_else(|| self.unflushed.pop())
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.deadlines.is_empty() && self.unclaimed == 0 && self.events.is_empty()
+        self.deadlines.is_empty() && self.unclaimed + self.sessions == 0 && self.events.is_empty()
     }
 }

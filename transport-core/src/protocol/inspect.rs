@@ -1,12 +1,10 @@
 //! What a worker can say about itself.
 
-use hashbrown::HashMap;
-
 use super::{
     Context, PeerId, catalog::Catalog, ids::Id, inbound::Inbound, operation::Operation,
     outbound::Outbound,
 };
-use crate::{PendingKey, PendingKind, Result, Stats, WorkerName, key};
+use crate::{Key, PendingKey, PendingKind, Result, Stats, WorkerName, key};
 
 /// A machine, for reading.
 pub struct View<'a> {
@@ -14,6 +12,39 @@ pub struct View<'a> {
     outbound: &'a Outbound,
     inbound: &'a Inbound,
     catalog: &'a Catalog,
+}
+
+/// What waits, in a form that is quick to take. Sorting and naming it needs no machine.
+pub struct Pending(Vec<Entry>);
+
+struct Entry {
+    age: u64,
+    kind: PendingKind,
+    peer: Option<WorkerName>,
+    step: u64,
+    edge: Edge,
+    nbytes: Option<usize>,
+}
+
+enum Edge {
+    Of(Key),
+    Copied(Box<str>),
+}
+
+impl Pending {
+    /// Oldest first.
+    pub fn into_keys(mut self) -> Vec<PendingKey> {
+        self.0.sort_unstable_by_key(|entry| entry.age);
+        let named = |Entry { kind, peer, step, edge, nbytes, .. }| {
+            let edge = match &edge {
+                Edge::Of(key) => key.edge(),
+                Edge::Copied(edge) => edge,
+            };
+            let name = edge.rsplit_once('\n').map_or(edge, |(name, _)| name).to_owned();
+            PendingKey { kind, peer, step, name, label: key::label(edge, step), nbytes }
+        };
+        self.0.into_iter().map(named).collect()
+    }
 }
 
 impl<'a> View<'a> {
@@ -64,19 +95,16 @@ impl<'a> View<'a> {
     }
 
     /// The sends and the receives.
+    #[cfg(test)]
     pub(super) fn operations(&self) -> impl Iterator<Item = &'a Operation> + use<'a> {
         let sends = self.outbound.operations().map(|(operation, _)| operation);
         sends.chain(self.inbound.operations().map(|(operation, ..)| operation))
     }
 
     pub fn stats(&self) -> Vec<Stats> {
-        let mut pending = HashMap::<PeerId, usize>::new();
-        for peer in self.operations().filter_map(Operation::peer) {
-            *pending.entry(peer).or_default() += 1;
-        }
         let mut all = Vec::new();
         for (id, peer) in self.cx.peers.iter() {
-            let mut pending = pending.get(&id).copied().unwrap_or(0);
+            let mut pending = peer.sends() + self.inbound.count_naming(id);
             for (transport, counters) in peer.counter_rows() {
                 let pending = std::mem::take(&mut pending);
                 if pending > 0 || counters != Default::default() {
@@ -89,18 +117,12 @@ impl<'a> View<'a> {
         all
     }
 
-    /// Everything that waits, oldest first.
-    pub fn pending(&self) -> Vec<PendingKey> {
-        let entry = |kind, peer: Option<PeerId>, step, edge: &str, nbytes| PendingKey {
-            kind,
-            peer: peer.and_then(|peer| self.cx.peers.get(peer)).map(|peer| peer.name().clone()),
-            step,
-            name: edge.rsplit_once('\n').map_or(edge, |(name, _)| name).to_owned(),
-            label: key::label(edge, step),
-            nbytes,
-        };
+    /// Everything that waits.
+    pub fn pending(&self) -> Pending {
+        let name = |peer: Option<PeerId>| Some(self.cx.peers.get(peer?)?.name().clone());
         let of = |kind, it: &Operation, nbytes| {
-            (it.id().number(), entry(kind, it.peer(), it.step(), it.key().edge(), nbytes))
+            let (age, edge) = (it.id().number(), Edge::Of(it.key().clone()));
+            Entry { age, kind, peer: name(it.peer()), step: it.step(), edge, nbytes }
         };
         let sends = self.outbound.operations().filter(|(operation, _)| operation.slot().is_some());
         let sends = sends.map(|(it, nbytes)| of(PendingKind::Send, it, Some(nbytes)));
@@ -110,14 +132,15 @@ impl<'a> View<'a> {
             .catalog
             .operations()
             .map(|(it, nbytes)| of(PendingKind::Published, it, Some(nbytes)));
-        let unclaimed = self.inbound.unclaimed().map(|(place, edge, nbytes)| {
-            let entry =
-                entry(PendingKind::Unclaimed, Some(place.peer), place.step, edge, Some(nbytes));
-            (place.arrival.number(), entry)
+        let unclaimed = self.inbound.unclaimed().map(|(place, edge, nbytes)| Entry {
+            age: place.arrival.number(),
+            kind: PendingKind::Unclaimed,
+            peer: name(Some(place.peer)),
+            step: place.step,
+            edge: Edge::Copied(edge.into()),
+            nbytes: Some(nbytes),
         });
-        let mut all = Vec::from_iter(sends.chain(receives).chain(published).chain(unclaimed));
-        all.sort_unstable_by_key(|(age, _)| *age);
-        all.into_iter().map(|(_, entry)| entry).collect()
+        Pending(sends.chain(receives).chain(published).chain(unclaimed).collect())
     }
 }
 

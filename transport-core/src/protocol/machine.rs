@@ -10,7 +10,7 @@ use super::{
     Action, Attachment, Context, DialFailure, DialOrder, Effect, Epoch, Greeting, Journal,
     OperationId, PeerId, Preferences, Progress, PublicationId, ReceiveRequest, ServeId, SessionId,
     Slot, Standing, Started, Status, TaskId, TransferId, Work,
-    catalog::{Catalog, Request},
+    catalog::{Catalog, Request, Selected},
     env::{Env, Event, Phase},
     ids::SendId,
     inbound::{Announcement, Inbound, check_edge},
@@ -18,7 +18,7 @@ use super::{
     operation::check_incarnation,
     outbound::Outbound,
     outcome::Origin,
-    session::{Peer, Peers},
+    session::{Load, MANY_SESSIONS, Peer, Peers},
     wire::{Frame, Framing, GoodbyeReason, RawFrame, TransferMode, parse_device_type},
 };
 use crate::{
@@ -124,7 +124,10 @@ impl Machine {
                 Event::SessionEnded(peer, error, fate) => {
                     catalog.on_session_ended(&mut cx.env, peer);
                     inbound.on_session_ended(cx, peer, &error);
-                    outbound.on_session_ended(cx, peer, &error, fate);
+                    if cx.peers.get(peer).is_none_or(|it| it.sends() > 0) {
+                        outbound.on_session_ended(cx, peer, &error, fate);
+                    }
+                    cx.peers.on_session_ended(peer);
                 }
                 Event::Unreachable(operations, error) => {
                     let mut receives = Vec::new();
@@ -161,17 +164,30 @@ impl Machine {
                 }
             }
         }
-        let mut next = self.inbound.tick(&mut self.cx).unwrap_or(now + IDLE_TICK);
-        for id in self.cx.peers.ids_where(Peer::is_active) {
-            let heartbeat = self.with_peer(id, |peer, env| peer.tick_session(env, we_stalled));
-            let limit = self.with_peer(id, |peer, env| peer.tick_unbound(env));
-            next = [heartbeat, limit].into_iter().flatten().flatten().fold(next, Instant::min);
+        let next = self.inbound.tick(&mut self.cx).unwrap_or(now + IDLE_TICK);
+        let due = self.cx.env.take_due_peers();
+        for id in if we_stalled { self.cx.peers.ids_where(Peer::is_active) } else { due } {
+            self.tick_peer(id, we_stalled);
         }
-        if let Some(mut unused) = self.cx.peers.excess_unused() {
+        if let Some(mut unused) = self.cx.peers.excess_unused(&mut self.cx.env) {
             self.inbound.forget_peers(&mut self.cx, &mut unused);
             unused.into_iter().for_each(|id| self.cx.peers.forget(id));
         }
         self.cx.env.end_tick(next)
+    }
+
+    fn tick_peer(&mut self, id: PeerId, we_stalled: bool) {
+        let Some(peer) = self.cx.peers.get(id).filter(|peer| peer.is_active()) else { return };
+        let load = match peer.sends() > 0 || self.inbound.needs(id) {
+            true => Load::Busy,
+            false if self.cx.env.sessions() > MANY_SESSIONS => Load::IdleAmongMany,
+            false => Load::Idle,
+        };
+        let heartbeat = self.with_peer(id, |peer, env| peer.tick_session(env, load, we_stalled));
+        let limit = self.with_peer(id, |peer, env| peer.tick_unbound(env));
+        if let Some(next) = [heartbeat, limit].into_iter().flatten().flatten().min() {
+            self.cx.env.tick_peer_by(id, next);
+        }
     }
 }
 
@@ -221,6 +237,7 @@ impl Machine {
             let error = error.with_peer(&key.dst().worker).with_fate(Fate::NotDelivered);
             return Err(error.with_key(key::label(key.edge(), step)));
         }
+        self.cx.peers.begin_send(peer, step);
         Ok(self.outbound.send(&mut self.cx, peer, (step, key), value, write))
     }
 
@@ -252,7 +269,12 @@ impl Machine {
             self.cx.env.release(value);
             return Err(error.with_key(key::label(key.edge(), step)));
         }
-        Ok(self.catalog.publish(&mut self.cx, &mut self.outbound, (step, &key), value))
+        Ok(self.catalog.publish(&mut self.cx, (step, &key), value))
+    }
+
+    /// An [`Effect::Select`] has been run.
+    pub fn selected(&mut self, selected: Selected) {
+        self.catalog.on_selected(&mut self.cx, &mut self.outbound, selected);
     }
 
     /// Refuses new readers, lets the active ones finish, and fences those left after `timeout`.
@@ -313,14 +335,8 @@ impl Machine {
             let secondary = matches!(status.code(), Code::Cancelled | Code::Aborted);
             Status::from(&status).into_error().with_secondary(secondary)
         });
-        let frame = match &status {
-            Some(status) => Frame::Abort { step, status: status.into() },
-            None => Frame::Ended { first: step, last: step },
-        };
-        for peer in cx.peers.ids_where(Peer::is_active) {
-            cx.peers.send(&mut cx.env, peer, &frame);
-        }
         cx.env.end_step(step, status);
+        cx.peers.report_step(&mut cx.env, step);
         if let Err(error) = cx.env.dead_steps().check(step) {
             inbound.abort_step(cx, step, &error);
             catalog.abort_step(cx, outbound, step, &error);
@@ -417,12 +433,13 @@ impl Machine {
             Frame::Fetch { fetch, name, version, describe } => {
                 let (name, selection) = (name.into(), tail.into());
                 let request = Request { peer, fetch, name, version, describe, selection };
-                catalog.on_fetch(cx, outbound, inbound, request);
+                catalog.on_fetch(cx, inbound, request);
             }
             Frame::Unfetch { fetch } => catalog.on_unfetch(&mut cx.env, peer, fetch),
 
             Frame::Abort { step, status } => self.on_ended(peer, step..=step, Some(status))?,
             Frame::Ended { first, last } => self.on_ended(peer, first..=last, None)?,
+            Frame::Watch { step } => cx.peers.on_watch(&mut cx.env, peer, step),
             // One that is replayed from an earlier link has been given up.
             Frame::Ask { transfer, epoch, step, edge, seen } => {
                 let edge = check_edge(cx.env.settings(), edge).ok().map(|()| edge);
@@ -438,8 +455,9 @@ impl Machine {
                     cx.env.act(Action::Admission { peer, transport, device_type, refusal });
                 }
             }
-            Frame::Ack { offset } => {
-                cx.peers.session(peer).map_or(Ok(()), |it| it.on_ack(&cx.env, offset))?
+            Frame::Ack { offset } | Frame::Idle { offset } => {
+                let is_idle = matches!(frame, Frame::Idle { .. });
+                cx.peers.session(peer).map_or(Ok(()), |it| it.on_ack(&cx.env, offset, is_idle))?
             }
             Frame::Ping => {
                 cx.peers.session(peer).into_iter().for_each(|it| it.acknowledge(&mut cx.env))
@@ -645,5 +663,6 @@ impl Machine {
         let error = Error::new(Code::Cancelled, "the worker was closed");
         self.outbound.abandon_tasks(&mut self.cx, &error);
         self.inbound.abandon_tasks(&mut self.cx, &error);
+        self.catalog.abandon_selections(&mut self.cx);
     }
 }

@@ -36,10 +36,12 @@ mod session;
 #[cfg(test)]
 mod simulation;
 mod steps;
+mod timers;
 mod transfer;
 mod wire;
 
 pub(crate) use self::{
+    catalog::Selection,
     effect::{Action, Effect},
     ids::{
         Epoch, IdMap, OperationId, PeerId, PublicationId, ServeId, SessionId, TaskId, TransferId,

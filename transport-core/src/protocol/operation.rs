@@ -98,6 +98,9 @@ impl Operation {
     #[inline]
     pub fn finish(&mut self, cx: &mut Context, result: Result<Outcome>) {
         self.clear_deadline(&mut cx.env);
+        if let (OperationId::Send(_), Some(peer)) = (self.id, self.peer) {
+            cx.peers.get_mut(peer).into_iter().for_each(|peer| peer.end_send());
+        }
         let result = result.map_err(|error| self.record_failure(cx, error));
         if let Some(slot) = self.slot.take() {
             cx.env.emit(Effect::Complete(slot, result));

@@ -69,14 +69,20 @@ impl Tombstones {
         }
     }
 
-    /// The frames that tell a new session all of this, with the runs in their order of age.
-    pub fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
-        let aborts = self.aborted.iter().filter(|step| self.contains(**step));
-        let aborts =
-            aborts.map(|&step| Frame::Abort { step, status: (&self.statuses[&step]).into() });
-        aborts.chain(
-            self.by_age.values().map(|&first| Frame::Ended { first, last: self.runs[&first].0 }),
-        )
+    /// The frame that tells a peer of `step`, if it is dead.
+    pub fn frame(&self, step: u64) -> Option<Frame<'_>> {
+        self.contains(step).then(|| match self.statuses.get(&step) {
+            Some(status) => Frame::Abort { step, status: status.into() },
+            None => Frame::Ended { first: step, last: step },
+        })
+    }
+
+    /// The frames for the latest `count` aborts, and then for as many runs, the oldest first.
+    pub fn latest_frames(&self, count: usize) -> impl Iterator<Item = Frame<'_>> {
+        let aborts = self.aborted.iter().rev().take(count).rev();
+        let runs = Vec::from_iter(self.by_age.values().rev().take(count)).into_iter().rev();
+        let runs = runs.map(|&first| Frame::Ended { first, last: self.runs[&first].0 });
+        aborts.filter_map(|&step| self.frame(step)).chain(runs)
     }
 }
 
@@ -130,7 +136,7 @@ mod tests {
             ours.insert(step..=step, Some(Error::new(Code::Internal, "no")));
         }
         let mut theirs = Tombstones::default();
-        for frame in ours.frames() {
+        for frame in ours.latest_frames(usize::MAX) {
             match frame {
                 Frame::Abort { step, status } => {
                     theirs.insert(step..=step, Some(status.into_error()))

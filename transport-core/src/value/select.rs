@@ -24,6 +24,14 @@ struct Spent {
     string_budget: usize,
 }
 
+fn member<'a>(bundle: &'a Bundle, name: &str) -> Option<&'a Value> {
+    if bundle.is_map() {
+        return bundle.get(name);
+    }
+    let at: usize = name.parse().ok()?;
+    bundle.members().get(at).filter(|_| at.to_string() == name)
+}
+
 impl Select {
     /// [`Select::Index`] from an array of indices.
     pub fn index(indices: impl IntoIterator<Item = Index>) -> Self {
@@ -40,9 +48,39 @@ impl Select {
         let part = self.apply_counting(
             value,
             settings,
-            &mut Spent { pages: 0, string_budget: value.nbytes().saturating_add(REPEAT_BUDGET) },
+            &mut Spent { pages: 0, string_budget: REPEAT_BUDGET },
         )?;
         part.check_limits(settings).map(|()| part)
+    }
+
+    /// Takes from `budget` the members, pages and strings that applying it to `value` goes through.
+    /// `None` if there are more.
+    pub(crate) fn spend(&self, value: &Value, budget: &mut usize) -> Option<()> {
+        let own = match (self, value) {
+            (Self::Index(indices), Value::Tensor(tensor)) => {
+                let listed =
+                    |it: &Index| if let Index::Pages(pages) = it { pages.len() } else { 0 };
+                match tensor.dtype() {
+                    DType::Bytes => tensor.count_selected(indices).unwrap_or(0),
+                    _ => tensor.page_count() + indices.iter().map(listed).sum::<usize>(),
+                }
+            }
+            (_, Value::Tensor(tensor)) => tensor.page_count(),
+            (_, Value::Bundle(bundle)) => bundle.metadata().len(),
+            (_, Value::Dead) => 0,
+        };
+        *budget = budget.checked_sub(own)?.checked_sub(1)?;
+        match (self, value) {
+            (Self::Members(parts), Value::Bundle(bundle)) => {
+                parts.iter().try_for_each(|(name, part)| {
+                    member(bundle, name).map_or(Some(()), |member| part.spend(member, budget))
+                })
+            }
+            (_, Value::Bundle(bundle)) => {
+                bundle.members().iter().try_for_each(|member| self.spend(member, budget))
+            }
+            _ => Some(()),
+        }
     }
 
     fn apply_counting(
@@ -55,7 +93,10 @@ impl Select {
             (Self::All, _) | (_, Value::Dead) => Ok(value.clone()),
             (Self::Index(indices), Value::Tensor(tensor)) => {
                 let view = match tensor.dtype() {
-                    DType::Bytes => tensor.select_strings(indices, &mut spent.string_budget)?,
+                    DType::Bytes => {
+                        spent.string_budget = spent.string_budget.saturating_add(tensor.nbytes());
+                        tensor.select_strings(indices, &mut spent.string_budget)?
+                    }
                     _ => tensor.select(indices)?,
                 };
                 // Counted as we go: one list, applied to every member, multiplies.
@@ -68,12 +109,7 @@ impl Select {
             (Self::Members(parts), Value::Bundle(bundle)) => {
                 let (mut names, mut members) = (IndexSet::new(), Vec::new());
                 for (name, part) in parts {
-                    let by_position = || {
-                        let at: usize = name.parse().ok()?;
-                        bundle.members().get(at).filter(|_| at.to_string() == *name)
-                    };
-                    let member = if bundle.is_map() { bundle.get(name) } else { by_position() };
-                    let member = member.ok_or_else(|| {
+                    let member = member(bundle, name).ok_or_else(|| {
                         Error::new(Code::NotFound, format!("the bundle has no member {name:?}"))
                     })?;
                     add_name(&mut names, name.as_str().into())?;

@@ -342,7 +342,7 @@ impl Worker {
 
     /// Every key that is waiting here, oldest first.
     pub fn pending(&self) -> Vec<PendingKey> {
-        self.engine().state.read(|machine| machine.view().pending())
+        self.engine().state.read(|machine| machine.view().pending()).into_keys()
     }
 
     /// Refuses new work at once, waits out pending deliveries for `timeout` or else the `linger`

@@ -32,20 +32,36 @@ const FIRST_PAUSE: Duration = Duration::from_millis(5);
 /// The longest pause between attempts while work is waiting, and while none is.
 const URGENT_PAUSE: Duration = Duration::from_millis(100);
 const IDLE_PAUSE: Duration = Duration::from_secs(2);
+/// A peer that comes back may not know our address, so it is dialled even without work. Past their
+/// longest pause such attempts take turns this far apart, so that many cost no more than a few.
+const IDLE_SPACING: Duration = Duration::from_millis(25);
 
 /// The peers being dialled, each with what cuts its back-off short.
 #[derive(Default)]
-pub struct Dialers(Mutex<HashMap<PeerId, Arc<Notify>>>);
+pub struct Dialers {
+    tasks: Mutex<HashMap<PeerId, Arc<Notify>>>,
+    /// Held before each attempt for which no work waits. It is fair.
+    idle_turn: tokio::sync::Mutex<()>,
+}
 
 impl Dialers {
     /// Wakes the peer's task. If it has none, returns what a new one is to listen to.
     fn wake_or_add(&self, peer: PeerId) -> Option<Arc<Notify>> {
-        match self.0.lock().entry(peer) {
+        match self.tasks.lock().entry(peer) {
             Entry::Occupied(known) => {
                 known.get().notify_one();
                 None
             }
             Entry::Vacant(new) => Some(new.insert(Arc::default()).clone()),
+        }
+    }
+
+    /// Waits until the next attempt is due, after a back-off that has reached `pause`.
+    async fn back_off(&self, pause: Duration) {
+        sleep(pause).await;
+        if pause >= IDLE_PAUSE {
+            let _turn = self.idle_turn.lock().await;
+            sleep(IDLE_SPACING).await;
         }
     }
 
@@ -56,7 +72,7 @@ impl Dialers {
         peer: PeerId,
         order: impl FnOnce() -> Option<DialOrder>,
     ) -> Option<DialOrder> {
-        let (mut dialers, order) = (self.0.lock(), order());
+        let (mut dialers, order) = (self.tasks.lock(), order());
         if order.is_none() {
             dialers.remove(&peer);
         }
@@ -176,10 +192,10 @@ impl Engine {
             }
             let Some(order) = self.dial_order(peer) else { return };
             pause = pause.min(if order.urgent { URGENT_PAUSE } else { IDLE_PAUSE });
-            pause = if timeout(pause, notifier.notified()).await.is_ok() {
-                FIRST_PAUSE
-            } else {
-                pause * 2
+            pause = tokio::select! {
+                biased;
+                () = notifier.notified() => FIRST_PAUSE,
+                () = self.dialers.back_off(pause) => pause * 2,
             };
         }
     }
@@ -277,5 +293,22 @@ impl Engine {
             Ok(name)
         });
         task.await.map_err(|_| Error::new(Code::Cancelled, "the worker was closed"))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::join_all;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn attempts_without_work_take_turns_and_hold_up_no_other() {
+        let (dialers, began) = (Dialers::default(), Instant::now());
+        let turn = dialers.idle_turn.lock().await;
+        dialers.back_off(URGENT_PAUSE).await;
+        drop(turn);
+        join_all((0..20).map(|_| dialers.back_off(IDLE_PAUSE))).await;
+        assert!(began.elapsed() >= URGENT_PAUSE + IDLE_PAUSE + 20 * IDLE_SPACING);
     }
 }

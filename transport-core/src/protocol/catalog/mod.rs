@@ -2,6 +2,11 @@
 
 mod publications;
 mod requests;
+mod selection;
 mod versions;
 
-pub use self::{publications::Catalog, requests::Request};
+pub use self::{
+    publications::Catalog,
+    requests::Request,
+    selection::{Selected, Selection},
+};

@@ -2,12 +2,17 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{Request, requests::Requests, versions::Versions};
+use super::{
+    Request, Selected, Selection,
+    requests::Requests,
+    selection::{Chosen, Ticket},
+    versions::Versions,
+};
 use crate::{
     Code, Error, Key, Result,
     protocol::{
-        Context, IdMap, OperationId, Outcome, PeerId, PublicationId, Slot,
-        env::Env,
+        Context, Effect, IdMap, OperationId, Outcome, PeerId, PublicationId, Slot,
+        env::{Env, Phase},
         ids::{ReceiveId, SendId, ids_where},
         inbound::Inbound,
         operation::Operation,
@@ -15,7 +20,7 @@ use crate::{
         steps::StepIndex,
         wire::Frame,
     },
-    value::{Claimed, Outgoing, SourceId, codec},
+    value::{Outgoing, SourceId},
 };
 
 #[derive(Default)]
@@ -24,6 +29,8 @@ pub struct Catalog {
     by_step: StepIndex<PublicationId>,
     versions: Versions,
     requests: Requests,
+    /// The memory of the fetches whose selections the driver has.
+    selecting_bytes: usize,
 }
 
 struct Publication {
@@ -31,6 +38,10 @@ struct Publication {
     value: Outgoing,
     /// The answers that may still read the value.
     readers: BTreeSet<SendId>,
+    /// The selections that may.
+    selections: usize,
+    /// Why its readers are to fail, once it has been fenced.
+    fenced: Option<Error>,
     state: State,
 }
 
@@ -43,6 +54,40 @@ enum State {
 
 fn refuse(cx: &mut Context, peer: PeerId, fetch: ReceiveId, error: &Error) {
     cx.peers.send(&mut cx.env, peer, &Frame::Refuse { fetch, status: error.into() });
+}
+
+impl Publication {
+    fn answer(
+        &mut self,
+        cx: &mut Context,
+        outbound: &mut Outbound,
+        Ticket { peer, fetch, publication: id, .. }: Ticket,
+        chosen: Chosen,
+    ) -> Result<()> {
+        let version = self.operation.step();
+        let allowed = match (&self.fenced, cx.env.phase()) {
+            (Some(error), _) => Err(error.clone()),
+            (_, Phase::Closed) => Err(Error::unavailable(format!("{} was closed", cx.env.name()))),
+            _ => Ok(()),
+        };
+        let part = match chosen {
+            Chosen::Part(part) => part,
+            Chosen::Description(spec) => {
+                allowed?;
+                let frame = Frame::Description { fetch, version };
+                return cx.peers.send_with(&mut cx.env, peer, &frame, |tail| tail.extend(spec));
+            }
+        };
+        if let Err(error) = allowed.and(cx.env.settings().check_pending(outbound.count() + 1)) {
+            cx.env.release(part);
+            return Err(error);
+        }
+        // An answer leaves no gap, so its reader need not hear of the step's end.
+        cx.peers.begin_send(peer, 0);
+        let source = (id, version, self.operation.key().clone());
+        self.readers.insert(outbound.answer(cx, (peer, fetch), source, part));
+        Ok(())
+    }
 }
 
 impl Catalog {
@@ -62,7 +107,6 @@ impl Catalog {
     pub fn publish(
         &mut self,
         cx: &mut Context,
-        outbound: &mut Outbound,
         (version, key): (u64, &Key),
         mut value: Outgoing,
     ) -> (PublicationId, Arc<Slot>) {
@@ -76,27 +120,22 @@ impl Catalog {
             Some(slot.clone()),
         );
         let (readers, state) = (BTreeSet::new(), State::Published);
-        self.publications.insert(id, Publication { operation, value, readers, state });
+        let (selections, fenced) = (0, None);
+        self.publications
+            .insert(id, Publication { operation, value, readers, selections, fenced, state });
         self.by_step.insert(version, id);
         self.versions.publish(key.name(), version, id);
         for request in self.requests.take_answered_by(&mut cx.env, key.name(), version) {
-            self.answer(cx, outbound, &request, id)
-                .unwrap_or_else(|error| refuse(cx, request.peer, request.fetch, &error));
+            self.select(cx, request, id);
         }
         (id, slot)
     }
 
     /// A fetch that has to wait takes its memory from the same budget as `inbound`'s values.
-    pub fn on_fetch(
-        &mut self,
-        cx: &mut Context,
-        outbound: &mut Outbound,
-        inbound: &mut Inbound,
-        request: Request,
-    ) {
+    pub fn on_fetch(&mut self, cx: &mut Context, inbound: &mut Inbound, request: Request) {
         let Request { peer, fetch, .. } = request;
         let result = match self.versions.find(&request.name, request.version) {
-            Some(publication) => self.answer(cx, outbound, &request, publication),
+            Some(publication) => return self.select(cx, request, publication),
             None => self
                 .check_may_wait(&cx.env, &request)
                 .and_then(|()| inbound.make_room(cx, request.cost()))
@@ -116,36 +155,38 @@ impl Catalog {
         env.settings().check_name(&request.name)
     }
 
-    fn answer(
-        &mut self,
-        cx: &mut Context,
-        outbound: &mut Outbound,
-        request: &Request,
-        id: PublicationId,
-    ) -> Result<()> {
-        let &Request { peer, fetch, .. } = request;
-        let Some(Publication { operation, value, readers, .. }) = self.publications.get_mut(&id)
+    /// Has the driver find the part that `request` asks for.
+    fn select(&mut self, cx: &mut Context, request: Request, id: PublicationId) {
+        let (Request { peer, fetch, .. }, cost) = (&request, request.cost());
+        let (Some(publication), Some(session)) =
+            (self.publications.get_mut(&id), cx.peers.session(*peer))
         else {
-            return Err(Error::new(Code::NotFound, "the version was withdrawn"));
+            return;
         };
-        let (settings, version) = (cx.env.settings(), operation.step());
-        let select = codec::take_select(&mut &*request.selection, settings)?;
-        let part = select.apply(value.whole(), settings)?;
-        if request.describe {
-            let frame = Frame::Description { fetch, version };
-            return cx
-                .peers
-                .send_with(&mut cx.env, peer, &frame, |tail| codec::put_spec(tail, &part));
+        let ticket =
+            Ticket { peer: *peer, session: session.id(), fetch: *fetch, publication: id, cost };
+        publication.selections += 1;
+        self.selecting_bytes += cost;
+        let may_queue = cx.env.settings().check_unclaimed(self.selecting_bytes).is_ok();
+        let (value, settings) = (publication.value.whole().clone(), cx.env.shared_settings());
+        cx.env.emit(Effect::Select(Selection::new((request, ticket), value, settings, may_queue)));
+    }
+
+    pub fn on_selected(&mut self, cx: &mut Context, outbound: &mut Outbound, selected: Selected) {
+        let (ticket, chosen) = selected.into_parts();
+        let Ticket { peer, session, fetch, publication: id, cost } = ticket;
+        self.selecting_bytes -= cost;
+        let Some(publication) = self.publications.get_mut(&id) else {
+            return cx.env.release(Box::new(chosen));
+        };
+        publication.selections = publication.selections.saturating_sub(1);
+        if cx.peers.session(peer).is_some_and(|it| it.id() == session) {
+            let answered = chosen.and_then(|it| publication.answer(cx, outbound, ticket, it));
+            answered.unwrap_or_else(|error| refuse(cx, peer, fetch, &error));
+        } else {
+            cx.env.release(Box::new(chosen));
         }
-        settings.check_pending(outbound.count() + 1)?;
-        let part = Outgoing::new(Claimed::source(part)?)?;
-        readers.insert(outbound.answer(
-            cx,
-            (peer, fetch),
-            (id, version, operation.key().clone()),
-            part,
-        ));
-        Ok(())
+        self.end_if_unread(cx, id);
     }
 
     pub fn on_unfetch(&mut self, env: &mut Env, peer: PeerId, fetch: ReceiveId) {
@@ -191,6 +232,7 @@ impl Catalog {
         error: &Error,
     ) {
         self.withdraw(cx, id);
+        self.publications.get_mut(&id).map(|it| it.fenced.get_or_insert_with(|| error.clone()));
         for &reader in self.publications.get(&id).iter().flat_map(|it| &it.readers) {
             outbound.revoke(cx, reader, error.clone());
         }
@@ -217,8 +259,18 @@ impl Catalog {
         }
     }
 
+    /// Stops waiting for the selections that went down with the driver.
+    pub fn abandon_selections(&mut self, cx: &mut Context) {
+        for id in ids_where(&self.publications, |it| it.selections > 0) {
+            self.publications.entry(id).and_modify(|it| it.selections = 0);
+            self.end_if_unread(cx, id);
+        }
+    }
+
     fn end_if_unread(&mut self, cx: &mut Context, id: PublicationId) {
-        let is_over = |it: &Publication| it.state == State::Withdrawn && it.readers.is_empty();
+        let is_over = |it: &Publication| {
+            it.state == State::Withdrawn && it.readers.is_empty() && it.selections == 0
+        };
         if self.publications.get(&id).is_some_and(is_over)
             && let Some(Publication { mut operation, value, .. }) = self.publications.remove(&id)
         {
@@ -239,6 +291,9 @@ impl Catalog {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.publications.is_empty() && self.by_step.is_empty() && self.requests.is_empty()
+        self.publications.is_empty()
+            && self.by_step.is_empty()
+            && self.requests.is_empty()
+            && self.selecting_bytes == 0
     }
 }

@@ -17,20 +17,14 @@ const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// A sender on a key.
 pub type Edge = (PeerId, u64, Box<str>);
 
-/// What has to be looked at again at the next tick.
+/// What has to be looked at again in a while.
 #[derive(Default)]
 pub struct SenderWatch {
     /// Receives whose values have yet to come.
     takers: BTreeSet<ReceiveId>,
     /// Stalled senders, each with the key on which a receive has passed over its value.
     passed_over: BTreeSet<Edge>,
-}
-
-/// The peers with a value waiting in `queue`, in turn.
-pub fn senders_in_turn(queue: &KeyQueue, arrivals: &Arrivals) -> Vec<PeerId> {
-    let mut heads = Vec::from_iter(queue.heads().map(|(peer, id)| (arrivals[id].turn(), peer)));
-    heads.sort_unstable();
-    heads.into_iter().map(|(_, peer)| peer).collect()
+    due: Option<Instant>,
 }
 
 fn is_stalled(cx: &mut Context, peer: PeerId) -> bool {
@@ -39,10 +33,14 @@ fn is_stalled(cx: &mut Context, peer: PeerId) -> bool {
 
 /// Pings the sender of a value that is being taken while `others` have values waiting. Says whether
 /// it has stalled.
-pub fn check_sender(cx: &mut Context, sender: PeerId, others: &[PeerId]) -> bool {
+pub fn check_sender<Others: Iterator<Item = PeerId>>(
+    cx: &mut Context,
+    sender: PeerId,
+    others: impl FnOnce() -> Option<Others>,
+) -> bool {
     // If this one is slow, the others may be, and finding that out in turn would take long.
     let is_slow = cx.peers.session(sender).is_some_and(|session| session.owes_a_ping());
-    for &peer in others.iter().filter(|_| is_slow).chain([&sender]) {
+    for peer in is_slow.then(others).flatten().into_iter().flatten().chain([sender]) {
         cx.peers.session(peer).into_iter().for_each(|session| session.ping(&mut cx.env));
     }
     is_stalled(cx, sender)
@@ -66,7 +64,7 @@ impl SenderWatch {
         })?;
         if !arrival.is_held() && !arrival.is_gap() && is_stalled(cx, peer) {
             self.passed_over.insert((peer, step, edge.into()));
-            cx.env.tick_by(cx.env.now() + WATCH_EVERY);
+            self.schedule(&mut cx.env);
             return None;
         }
         Some(taker)
@@ -75,15 +73,23 @@ impl SenderWatch {
     /// A receive from any peer is taking a value that its sender has yet to send.
     pub fn watch(&mut self, env: &mut Env, taker: ReceiveId) {
         self.takers.insert(taker);
-        env.tick_by(env.now() + WATCH_EVERY);
+        self.schedule(env);
     }
 
-    /// Takes all that is watched. What still needs watching has to be added again.
-    pub fn take(&mut self) -> (BTreeSet<ReceiveId>, BTreeSet<Edge>) {
+    fn schedule(&mut self, env: &mut Env) {
+        let due = *self.due.get_or_insert(env.now() + WATCH_EVERY);
+        env.tick_by(due);
+    }
+
+    /// Takes all that is watched, if it is time. What still needs watching has to be added again.
+    pub fn take_due(&mut self, now: Instant) -> (BTreeSet<ReceiveId>, BTreeSet<Edge>) {
+        if self.due.take_if(|due| *due <= now).is_none() {
+            return Default::default();
+        }
         (std::mem::take(&mut self.takers), std::mem::take(&mut self.passed_over))
     }
 
-    pub fn next_tick(&self, now: Instant) -> Option<Instant> {
-        (!self.takers.is_empty() || !self.passed_over.is_empty()).then(|| now + WATCH_EVERY)
+    pub fn next_tick(&self) -> Option<Instant> {
+        self.due
     }
 }

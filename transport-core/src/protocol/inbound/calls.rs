@@ -65,6 +65,9 @@ impl Inbound {
             self.complete_with(cx, id, Outcome::Done);
         } else if let Err(error) = receive.bind(&mut cx.env, session) {
             self.fail(cx, id, error);
+        } else if receive.wanted().is_keyed() {
+            // A fetch needs no watch: it waits at the peer, which refuses it when its step ends.
+            session.watch(&mut cx.env, receive.operation().step());
         }
     }
 
@@ -129,9 +132,10 @@ impl Inbound {
 
     /// Fails all receives from `peer`, and discards its values.
     pub fn remove_peer(&mut self, cx: &mut Context, peer: PeerId, error: &Error) {
-        let is_theirs = |it: &Receive| it.operation().peer().or(it.sender()) == Some(peer);
-        let (receives, arrivals) =
-            (self.receives.ids_where(is_theirs), self.arrivals.ids_where(|it| it.peer() == peer));
+        let (receives, arrivals) = (
+            self.receives.of_peer(peer, |_| true),
+            self.arrivals.ids_where(|it| it.peer() == peer),
+        );
         self.fail_and_discard(cx, (receives, error), (arrivals, error));
     }
 

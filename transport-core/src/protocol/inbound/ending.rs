@@ -187,11 +187,11 @@ impl Inbound {
             arrival.lose_turn(&mut cx.env);
         }
         if let Some(edge) = &edge {
-            self.queues.entry(place.step, edge).enqueue(
-                place.peer,
-                place.arrival,
-                arrival.is_gap(),
-            );
+            let queue = self.queues.entry(place.step, edge);
+            queue.enqueue(place.peer, place.arrival, arrival.is_gap());
+            if !arrival.is_gap() {
+                queue.set_turn(place.peer, place.arrival, arrival.turn());
+            }
         }
         // A receive that has failed for a cause of its own leaves a loss for the next to report.
         let reports_loss = discard_reason.is_none()

@@ -4,11 +4,7 @@ use std::time::Instant;
 
 use hashbrown::HashSet;
 
-use super::{
-    Inbound,
-    any_peer::{check_sender, senders_in_turn},
-    matching::Rematch,
-};
+use super::{Inbound, any_peer::check_sender, matching::Rematch};
 use crate::{
     Error, Result, Value,
     protocol::{
@@ -79,7 +75,7 @@ impl Inbound {
 /// Sessions and time.
 impl Inbound {
     fn receiving_from(&self, peer: PeerId) -> Vec<ReceiveId> {
-        self.receives.ids_where(|it| it.sender() == Some(peer))
+        self.receives.of_peer(peer, |it| it.sender().is_some())
     }
 
     /// Transfers that have waited for a link start now.
@@ -102,7 +98,7 @@ impl Inbound {
     /// to the session fail.
     pub fn on_session_ended(&mut self, cx: &mut Context, peer: PeerId, error: &Error) {
         let incomplete = self.arrivals.orphan(peer);
-        let bound = self.receives.ids_where(|it| {
+        let bound = self.receives.of_peer(peer, |it| {
             let operation = it.operation();
             operation.peer() == Some(peer)
                 && it.is_waiting()
@@ -116,6 +112,7 @@ impl Inbound {
         }
         incomplete.into_iter().for_each(|id| self.lose_arrival(cx, id, error.clone()));
         self.match_pending(cx);
+        self.receives.shrink(peer);
     }
 
     /// A receive that is behind another may be in line for a value or a gap. It stays, and fails only
@@ -144,6 +141,7 @@ impl Inbound {
         for arrival in self.arrivals.iter().filter(|it| !it.is_gap() || it.taker().is_some()) {
             unused.remove(&arrival.peer());
         }
+        unused.iter().for_each(|&peer| self.receives.shrink(peer));
         let gaps = self.arrivals.ids_where(|it| unused.contains(&it.peer()));
         let reason = Error::unavailable("the peer was forgotten");
         self.fail_and_discard(cx, (Vec::new(), &reason), (gaps, &reason));
@@ -151,18 +149,19 @@ impl Inbound {
 
     /// Takes receives from any peer away from senders that have stalled, and says when to call again.
     pub fn tick(&mut self, cx: &mut Context) -> Option<Instant> {
-        let (takers, passed_over) = self.watch.take();
+        let (takers, passed_over) = self.watch.take_due(cx.env.now());
+        let mut pinged = HashSet::new();
         for id in takers {
             let Some(receive) = self.receives.get_mut(id) else { continue };
             let Some(sender) = receive.sender() else { continue };
             self.watch.watch(&mut cx.env, id);
-            let queue =
-                self.queues.get(receive.operation().step(), receive.operation().key().edge());
-            let mut others =
-                queue.map(|it| senders_in_turn(it, &self.arrivals)).unwrap_or_default();
-            others.retain(|other| *other != sender);
-            if !others.is_empty()
-                && check_sender(cx, sender, &others)
+            let (step, key) = (receive.operation().step(), receive.operation().key().clone());
+            let Some(queue) = self.queues.get(step, key.edge()) else { continue };
+            let others = || queue.heads().map(|(peer, _)| peer).filter(|peer| *peer != sender);
+            // The senders on a key are pinged once, however many receives they hold up.
+            let unpinged = || pinged.insert((step, Box::<str>::from(key.edge()))).then(others);
+            if others().next().is_some()
+                && check_sender(cx, sender, unpinged)
                 && receive.preempt(cx, &mut self.transfers)
             {
                 cx.peers.session(sender).into_iter().for_each(|it| it.record_preempted());
@@ -171,6 +170,6 @@ impl Inbound {
         }
         passed_over.into_iter().for_each(|edge| self.pending_matches.push(Rematch::Edge(edge)));
         self.match_pending(cx);
-        self.watch.next_tick(cx.env.now())
+        self.watch.next_tick()
     }
 }

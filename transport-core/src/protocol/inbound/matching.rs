@@ -2,11 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{
-    Inbound, Wanted,
-    any_peer::{Edge, senders_in_turn},
-    queues::Waiter,
-};
+use super::{Inbound, Wanted, any_peer::Edge, queues::Waiter};
 use crate::{
     protocol::{
         Context, PeerId,
@@ -78,8 +74,11 @@ impl Inbound {
     pub(super) fn match_any_sender(&mut self, cx: &mut Context, id: ReceiveId) {
         let Some(operation) = self.receives.get(id).map(|it| it.operation()) else { return };
         let (step, key) = (operation.step(), operation.key().clone());
-        let Some(queue) = self.queues.get(step, key.edge()) else { return };
-        for sender in senders_in_turn(queue, &self.arrivals) {
+        let mut last = None;
+        while let Some(next @ (_, sender)) =
+            self.queues.get(step, key.edge()).and_then(|queue| queue.next_in_turn(last))
+        {
+            last = Some(next);
             self.match_sender(cx, sender, step, key.edge());
             if !self.is_waiting(id) {
                 break;
@@ -121,8 +120,11 @@ impl Inbound {
         if let Some(peer) = cx.peers.get_mut(arrival.peer()) {
             peer.stop_waiting(receive.operation().id());
         }
-        if matches!(receive.wanted(), Wanted::Any) && !arrival.is_held() {
-            self.watch.watch(&mut cx.env, id);
+        if matches!(receive.wanted(), Wanted::Any) {
+            self.receives.set_sender(id, arrival.peer());
+            if !arrival.is_held() {
+                self.watch.watch(&mut cx.env, id);
+            }
         }
         self.step(cx, id, None);
     }

@@ -24,6 +24,7 @@ mod receive;
 mod receives;
 mod taking;
 mod target;
+mod turns;
 
 pub use self::{
     announcement::{Announcement, check_edge},
@@ -74,7 +75,17 @@ impl Inbound {
 
     /// Whether a bulk receive from `peer` has already had to start over.
     pub fn has_restarted_transfer(&self, peer: super::PeerId) -> bool {
-        self.receives.iter().any(|it| it.sender() == Some(peer) && it.has_restarted())
+        !self.receives.of_peer(peer, |it| it.has_restarted()).is_empty()
+    }
+
+    /// The number of receives that name `peer`.
+    pub fn count_naming(&self, peer: super::PeerId) -> usize {
+        self.receives.count_naming(peer)
+    }
+
+    /// Whether any receive names `peer`, or is taking its value.
+    pub fn needs(&self, peer: super::PeerId) -> bool {
+        self.receives.has_any_of(peer)
     }
 }
 

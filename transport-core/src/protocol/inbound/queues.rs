@@ -5,10 +5,10 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashTable};
 use smallvec::SmallVec;
 
-use super::peer_queue::PeerQueue;
+use super::{peer_queue::PeerQueue, turns::ValueQueue};
 use crate::protocol::{
     PeerId,
-    ids::{ArrivalId, ReceiveId},
+    ids::{ArrivalId, ReceiveId, Turn},
 };
 
 /// A receive that has no value yet, with the peer that it waits for. `None` is any peer.
@@ -21,7 +21,7 @@ pub struct KeyQueue {
     edge: SmallVec<[u8; 16]>,
     waiting: PeerQueue<Option<PeerId>, ReceiveId>,
     /// Values that no receive is taking.
-    values: PeerQueue<PeerId, ArrivalId>,
+    values: ValueQueue,
     /// The places of lost values. They are apart, since most receives from any peer have no use for
     /// them.
     gaps: Option<Box<PeerQueue<PeerId, ArrivalId>>>,
@@ -81,6 +81,16 @@ impl KeyQueue {
         self.values.heads()
     }
 
+    /// See [`ValueQueue::next_in_turn`].
+    pub fn next_in_turn(&mut self, last: Option<(Turn, PeerId)>) -> Option<(Turn, PeerId)> {
+        self.values.next_in_turn(last)
+    }
+
+    /// See [`ValueQueue::set_turn`].
+    pub fn set_turn(&mut self, peer: PeerId, id: ArrivalId, turn: Turn) {
+        self.values.set_turn((peer, id), turn);
+    }
+
     /// Whether any peer has a value or a gap here.
     #[inline]
     pub fn has_queued(&self) -> bool {
@@ -117,8 +127,10 @@ impl KeyQueue {
 
     #[inline]
     pub fn enqueue(&mut self, peer: PeerId, id: ArrivalId, is_gap: bool) {
-        if is_gap { self.gaps.get_or_insert_default() } else { &mut self.values }
-            .insert((peer, id));
+        match is_gap {
+            true => self.gaps.get_or_insert_default().insert((peer, id)),
+            false => self.values.insert((peer, id)),
+        }
     }
 
     #[inline]

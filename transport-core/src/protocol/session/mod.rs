@@ -7,16 +7,21 @@ mod counters;
 mod credit;
 mod failover;
 mod handshake;
+mod heartbeat;
 mod journal;
 mod peer;
 mod peers;
 mod pings;
 mod prefetch;
 mod state;
+mod watchers;
 
+#[cfg(test)]
+pub use self::watchers::MAX_WATCHED;
 pub use self::{
     failover::Choice,
     handshake::{Attachment, DialFailure, DialOrder, Greeting, Preferences, Standing},
+    heartbeat::{Load, MANY_SESSIONS},
     journal::Journal,
     peer::Peer,
     peers::Peers,

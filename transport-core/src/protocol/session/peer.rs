@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Attachment, DialFailure, DialOrder, Greeting, Preferences, Session, Standing,
+    Attachment, DialFailure, DialOrder, Greeting, Load, Preferences, Session, Standing,
     counters::PeerCounters, state::Liveness,
 };
 use crate::{
@@ -32,6 +32,8 @@ pub struct Peer {
     session: Option<Session>,
     /// Operations that wait for the next handshake, with when they were posted.
     unbound: BTreeMap<OperationId, Instant>,
+    /// The sends to it that have yet to end, answers to fetches included.
+    sends: usize,
     absence: Absence,
     /// Why it has no link.
     last_error: Option<Error>,
@@ -76,6 +78,7 @@ impl Peer {
             name,
             session: None,
             unbound: BTreeMap::new(),
+            sends: 0,
             absence: Absence::NotUpYet,
             last_error: None,
             address: None,
@@ -152,6 +155,20 @@ impl Peer {
         self.counters.rows()
     }
 
+    pub fn sends(&self) -> usize {
+        self.sends
+    }
+
+    #[inline]
+    pub fn begin_send(&mut self) {
+        self.sends += 1;
+    }
+
+    #[inline]
+    pub fn end_send(&mut self) {
+        self.sends -= 1;
+    }
+
     pub fn record_failure(&mut self, operation: OperationId) {
         self.stop_waiting(operation);
         if !self.removed {
@@ -169,7 +186,7 @@ impl Peer {
         self.unbound.insert(operation, env.now());
         if self.unbound.len() == 1 {
             env.emit(Effect::Dial(self.id));
-            env.tick_by(env.now());
+            env.tick_peer_by(self.id, env.now());
         }
         false
     }
@@ -221,9 +238,9 @@ impl Peer {
         self.session.iter_mut().for_each(|session| session.failover().reset());
     }
 
-    /// Forgets all but the name, which operations that are still being fenced will want.
+    /// Forgets all but the name and the count of sends, which operations that are still being fenced will want.
     pub fn mark_removed(&mut self, error: Error) {
-        let blank = Self::new(self.id, self.name.clone());
+        let blank = Self { sends: self.sends, ..Self::new(self.id, self.name.clone()) };
         *self = Self { absence: Absence::Lost, removed: true, last_error: Some(error), ..blank };
     }
 
@@ -360,6 +377,7 @@ impl Peer {
             return Err(Error::unavailable("the peer was removed"));
         }
         let (transport, now) = (link.choice.connected.first().cloned(), env.now());
+        env.count_sessions(usize::from(self.has_session()), 1);
         let new = || Session::new(env, link.session, self.id, greeting);
         self.session.get_or_insert_with(new).attach(env, greeting, link)?;
         (self.absence, self.last_error, self.moved) = (Absence::Lost, None, false);
@@ -396,6 +414,7 @@ impl Peer {
         if self.session.take().is_some() {
             tracing::info!(target: "tensorlane", peer = %self.name, reason = error.message(), "disconnected");
             (self.last_error, self.moved) = (Some(error.clone()), false);
+            env.count_sessions(usize::from(self.id != PeerId::LOCAL), 0);
             env.raise(Event::SessionEnded(self.id, error, fate));
         }
     }
@@ -418,8 +437,8 @@ impl Peer {
     }
 
     /// Sends a heartbeat or gives the peer up, and says when to call again.
-    pub fn tick_session(&mut self, env: &mut Env, we_stalled: bool) -> Option<Instant> {
-        let next = match self.session()?.tick(env, we_stalled) {
+    pub fn tick_session(&mut self, env: &mut Env, load: Load, we_stalled: bool) -> Option<Instant> {
+        let next = match self.session()?.tick(env, load, we_stalled) {
             Liveness::Alive(next) => next,
             Liveness::LinkSilent(next) => {
                 self.unlink(env, Error::unavailable("the link fell silent"));

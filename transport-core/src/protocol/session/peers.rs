@@ -1,8 +1,10 @@
 //! The table of peers.
 
+use std::time::{Duration, Instant};
+
 use hashbrown::{HashMap, HashSet};
 
-use super::{Peer, Session};
+use super::{Peer, Session, watchers::Watchers};
 use crate::{
     Error, Result, WorkerName,
     protocol::{Epoch, IdMap, OperationId, PeerId, env::Env, ids::ids_where, wire::Frame},
@@ -10,12 +12,16 @@ use crate::{
 
 /// Peers without a session or an address that are remembered, so that calls to them fail fast.
 const MAX_UNUSED: usize = 4096;
+/// Counting them takes a pass over the table.
+const COUNT_UNUSED_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Peers {
     table: IdMap<PeerId, Peer>,
     by_name: HashMap<WorkerName, PeerId>,
     /// The last answer of [`Peers::id`]. Comparing a name costs less than hashing it.
     recent: PeerId,
+    watchers: Watchers,
+    next_count: Instant,
 }
 
 impl Peers {
@@ -24,6 +30,8 @@ impl Peers {
             table: [(PeerId::LOCAL, Peer::local(env))].into_iter().collect(),
             by_name: [(env.name().clone(), PeerId::LOCAL)].into_iter().collect(),
             recent: PeerId::LOCAL,
+            watchers: Watchers::default(),
+            next_count: env.now(),
         }
     }
 
@@ -101,6 +109,35 @@ impl Peers {
         self.session(id).map_or(Ok(()), |session| session.send_with(env, frame, tail))
     }
 
+    /// A send to `id` begins. The peer has to hear of the step's end before the value is revoked,
+    /// or it may take the value for lost.
+    #[inline]
+    pub fn begin_send(&mut self, id: PeerId, step: u64) {
+        self.get_mut(id).into_iter().for_each(Peer::begin_send);
+        self.watchers.insert(step, id);
+    }
+
+    /// The peer waits in `step`.
+    pub fn on_watch(&mut self, env: &mut Env, id: PeerId, step: u64) {
+        if self.session(id).is_some_and(|session| !session.report_step(env, step)) {
+            self.watchers.insert(step, id);
+        }
+    }
+
+    /// Tells those that take part in `step` that it is over.
+    pub fn report_step(&mut self, env: &mut Env, step: u64) {
+        for id in self.watchers.take(step) {
+            self.session(id).map(|session| session.report_step(env, step));
+        }
+    }
+
+    pub fn on_session_ended(&mut self, id: PeerId) {
+        // Sends that wait for the next session will be part of that.
+        if !self.get(id).is_some_and(Peer::is_active) {
+            self.watchers.forget(id);
+        }
+    }
+
     /// See [`Peer::unlink`].
     pub fn unlink(&mut self, env: &mut Env, id: PeerId, cause: Error) {
         if let Some(peer) = self.get_mut(id) {
@@ -109,13 +146,21 @@ impl Peers {
     }
 
     /// The oldest unused peers, once there are too many.
-    pub fn excess_unused(&self) -> Option<HashSet<PeerId>> {
-        let unused = (self.table.len() > MAX_UNUSED).then(|| self.ids_where(Peer::is_unused));
-        let unused = unused.filter(|unused| unused.len() > MAX_UNUSED)?;
+    pub fn excess_unused(&mut self, env: &mut Env) -> Option<HashSet<PeerId>> {
+        if self.table.len() <= MAX_UNUSED {
+            return None;
+        }
+        if env.now() < self.next_count {
+            env.tick_peer_by(PeerId::LOCAL, self.next_count);
+            return None;
+        }
+        self.next_count = env.now() + COUNT_UNUSED_EVERY;
+        let unused = Some(self.ids_where(Peer::is_unused)).filter(|it| it.len() > MAX_UNUSED)?;
         Some(unused[..unused.len() - MAX_UNUSED / 2].iter().copied().collect())
     }
 
     pub fn forget(&mut self, id: PeerId) {
+        self.watchers.forget(id);
         self.table.remove(&id).map(|peer| self.by_name.remove(peer.name()));
     }
 }

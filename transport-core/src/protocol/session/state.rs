@@ -1,12 +1,13 @@
 //! One session: its frames, its link, and whether the peer is still there.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use super::{
-    Attachment, Greeting, Journal, Standing, credit::Credit, failover::Failover, pings::Pings,
+    Attachment, Greeting, Journal, Standing,
+    credit::Credit,
+    failover::Failover,
+    heartbeat::{Beat, Heartbeat, Load},
+    pings::Pings,
     prefetch::Prefetches,
 };
 use crate::{
@@ -20,14 +21,19 @@ use crate::{
     },
 };
 
+/// Dead steps of each kind that go ahead of a goodbye, after which no `Watch` gets its answer.
+const LAST_STEPS: usize = 16;
+
 pub struct Session {
     id: SessionId,
     peer: PeerId,
     incarnation: u64,
     journal: Journal,
     link: Link,
-    /// The steps that the peer has aborted or ended.
+    /// The steps that the peer has aborted or ended, as far as it has told us.
     dead_steps: Tombstones,
+    /// The step of our last `Watch`.
+    watched: u64,
 
     /// The furthest that the peer's stream has come, whole frames or not. Replays do not count.
     position: u64,
@@ -35,7 +41,7 @@ pub struct Session {
     has_new_bytes: bool,
     checked_at: Instant,
     alive_at: Instant,
-    heartbeat: Duration,
+    heartbeat: Heartbeat,
 
     /// The send behind each value that is mapped here.
     leases: IdMap<TransferId, SendId>,
@@ -79,11 +85,12 @@ impl Session {
             journal: Journal::new(Framing::Plain),
             link,
             dead_steps: Tombstones::default(),
+            watched: 0,
             position: 0,
             has_new_bytes: false,
             checked_at: env.now(),
             alive_at: env.now(),
-            heartbeat: Duration::ZERO,
+            heartbeat: Heartbeat::default(),
             leases: IdMap::default(),
             credit: Credit::new(0),
             prefetches: Prefetches::default(),
@@ -96,11 +103,9 @@ impl Session {
         Self::blank(env, (SessionId::MIN, PeerId::LOCAL), env.incarnation(), Link::Local)
     }
 
-    /// Its first frames say which of our steps are over.
     pub fn new(env: &Env, id: SessionId, peer: PeerId, greeting: &Greeting) -> Self {
         let checked = env.settings().checksum || greeting.checksum;
-        let mut journal = Journal::new(if checked { Framing::Checked } else { Framing::Plain });
-        env.dead_steps().frames().for_each(|frame| _ = journal.push(&frame, |_| {}));
+        let journal = Journal::new(if checked { Framing::Checked } else { Framing::Plain });
         let (credit, link) = (Credit::new(greeting.eager_window), Link::Down { since: env.now() });
         Self { journal, credit, ..Self::blank(env, (id, peer), greeting.incarnation, link) }
     }
@@ -124,6 +129,25 @@ impl Session {
 
     pub fn dead_steps(&mut self) -> &mut Tombstones {
         &mut self.dead_steps
+    }
+
+    /// Asks the peer to say when `step` is over. That holds for the whole session.
+    #[inline]
+    pub fn watch(&mut self, env: &mut Env, step: u64) {
+        if step != 0 && self.peer != PeerId::LOCAL && self.watched != step {
+            self.watched = step;
+            self.send_lazily(env, &Frame::Watch { step });
+        }
+    }
+
+    /// Tells the peer of `step` if that is over here, and says whether it is.
+    pub fn report_step(&mut self, env: &mut Env, step: u64) -> bool {
+        let is_over =
+            env.dead_steps().frame(step).map(|it| self.journal.push(&it, |_| {})).is_some();
+        if is_over {
+            env.mark_unflushed(self.peer, true);
+        }
+        is_over
     }
 
     pub fn credit(&mut self) -> &mut Credit {
@@ -170,10 +194,8 @@ impl Session {
         self.prefetches.relink(paths.first().is_some_and(|path| path.exposes_ahead));
         self.link = Link::Up { epoch, since: now, position: self.position, paths };
         self.failover.linked(choice, now, settings.link_limit());
-        let silence_limit = greeting.silence_limit.min(settings.silence_limit);
-        self.heartbeat =
-            (silence_limit / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
-        env.tick_by(now + self.heartbeat);
+        self.heartbeat = Heartbeat::new(greeting.silence_limit.min(settings.silence_limit));
+        env.tick_peer_by(self.peer, self.heartbeat.after(env, now));
         self.acknowledge(env);
         Ok(())
     }
@@ -195,6 +217,9 @@ impl Session {
         // A value that is still mapped here has been taken, but is not free: its fate stays open.
         // And after damage, values that have fully arrived are kept, and may yet be taken.
         let settled = self.leases.is_empty() && why != GoodbyeReason::Damaged;
+        env.dead_steps()
+            .latest_frames(LAST_STEPS)
+            .for_each(|it| _ = self.journal.push(&it, |_| {}));
         // Lazily, so that it follows every other frame that is held back.
         self.send_lazily(env, &Frame::Goodbye { why, settled });
         if self.epoch().is_some() {
@@ -245,19 +270,25 @@ impl Session {
         }
         let frame = self.journal.framing().first(bytes)?;
         if frame.as_ref().is_some_and(|frame| self.journal.count_received(frame.len)) {
-            let ack = self.journal.ack();
+            let ack = self.ack();
             self.send_lazily(env, &ack);
         }
         Ok(frame)
     }
 
+    fn ack(&mut self) -> Frame<'static> {
+        self.heartbeat.record_sent_ack();
+        self.journal.ack()
+    }
+
     pub fn acknowledge(&mut self, env: &mut Env) {
-        let ack = self.journal.ack();
+        let ack = self.ack();
         self.send(env, &ack);
     }
 
     /// Heartbeats are timed exactly, so that an outage is not taken for longer than it is.
-    pub fn on_ack(&mut self, env: &Env, offset: u64) -> Result<()> {
+    pub fn on_ack(&mut self, env: &Env, offset: u64, is_idle: bool) -> Result<()> {
+        self.heartbeat.record_heard(env.now(), is_idle);
         if self.has_new_bytes {
             self.alive_at = env.now();
         }
@@ -271,23 +302,37 @@ impl Session {
         }
     }
 
+    fn beat(&mut self, env: &mut Env, load: Load) {
+        match self.heartbeat.beat(env.now(), load) {
+            None => {}
+            Some(Beat::Ack) => self.acknowledge(env),
+            Some(Beat::AckAndPing) => {
+                self.acknowledge(env);
+                self.send(env, &Frame::Ping);
+            }
+            Some(Beat::Idle) => self.send(env, &Frame::Idle { offset: self.journal.received() }),
+        }
+    }
+
     /// Sends a heartbeat if one is due. If `we_stalled`, the silence so far is our own.
-    pub fn tick(&mut self, env: &mut Env, we_stalled: bool) -> Liveness {
+    pub fn tick(&mut self, env: &mut Env, load: Load, we_stalled: bool) -> Liveness {
         let (now, is_linked) = (env.now(), self.epoch().is_some());
-        // One that is half due goes now, so that many peers share a few wake-ups.
-        if now >= self.checked_at + self.heartbeat / 2 || self.has_new_bytes && !is_linked {
+        if now >= self.heartbeat.after(env, self.checked_at) || self.has_new_bytes && !is_linked {
             self.date_new_bytes();
             self.checked_at = now;
             self.journal.shrink();
             if is_linked {
-                self.acknowledge(env);
+                self.beat(env, load);
             }
+        }
+        if let Some(until) = self.heartbeat.excused_until(load).filter(|_| is_linked) {
+            self.alive_at = self.alive_at.max(until.min(now));
         }
         if we_stalled {
             self.alive_at = now;
         }
         let (next_beat, link_limit) =
-            (self.checked_at + self.heartbeat, env.settings().link_limit());
+            (self.heartbeat.after(env, self.checked_at), env.settings().link_limit());
         let give_up = self.alive_at + env.settings().silence_limit;
         let next = if give_up > now { next_beat.min(give_up) } else { next_beat };
         match self.link {

@@ -310,18 +310,29 @@ impl History {
         assert!(!self.world.holds_a_staging_slot(), "a prefetch holds what others may need");
         for (worker, machine) in self.world.machines.iter().enumerate() {
             let (cx, outbound, inbound, _) = machine.view().owners();
+            for (id, peer) in cx.peers.iter() {
+                let operations = machine.view().operations().filter(|it| it.peer() == Some(id));
+                assert_eq!(peer.sends() + inbound.count_naming(id), operations.count());
+            }
             assert!(!outbound.is_serving() && inbound.is_idle(), "a transfer is stuck");
             for (receive, _, out) in
                 inbound.operations().filter(|it| it.1 == Some(PendingKind::Recv))
             {
                 let step = receive.step();
+                let has_ended_it = |sender: &Machine| {
+                    let env = &sender.view().owners().0.env;
+                    let peer = cx.peers.find(env.name()).filter(|it| receive.peer() == Some(*it));
+                    peer.and_then(|it| cx.peers.get(it)).is_some_and(|it| it.is_linked())
+                        && env.dead_steps().check(step).is_err()
+                };
+                assert!(!self.world.machines.iter().any(has_ended_it), "it waits in a dead step");
                 let may_send =
                     |sender: &usize| match (receive.peer(), cx.peers.find(&name(*sender))) {
                         (None, Some(sender)) => out.is_none() || !inbound.has_misfit(sender, step),
                         (named, sender) => named.is_none() || named == sender,
                     };
                 let senders = (0..WORKERS).filter(may_send).map(|it| &self.world.machines[it]);
-                let offered = senders.flat_map(|it| it.view().pending()).any(|it| {
+                let offered = senders.flat_map(|it| it.view().pending().into_keys()).any(|it| {
                     (it.kind, it.step, &it.peer) == (PendingKind::Send, step, &Some(name(worker)))
                 });
                 assert!(!offered, "a receive is stuck");

@@ -7,6 +7,7 @@
 mod fabric;
 mod history;
 mod random;
+mod scale;
 mod task;
 mod world;
 

@@ -14,7 +14,8 @@ use crate::{
     Error, Result, Settings, Value, WorkerName,
     protocol::{
         Action, Attachment, BulkPath, Capabilities, Choice, Destination, DialFailure, Effect,
-        Epoch, Greeting, Job, Machine, Outcome, PeerId, Slot, Source, TransferId, ids::Id,
+        Epoch, Greeting, Job, Machine, Outcome, PeerId, Selection, Slot, Source, TransferId,
+        ids::Id,
     },
 };
 
@@ -51,6 +52,7 @@ pub struct World {
     /// The ends that are open, as a link and a side.
     open_ends: Vec<(usize, usize)>,
     tasks: Vec<(usize, Task)>,
+    selections: Vec<(usize, Selection)>,
     fabric: Fabric,
     /// Those of mapped receives, by where their callers wait.
     leases: Vec<(Arc<Slot>, PeerId, TransferId)>,
@@ -82,6 +84,7 @@ impl World {
             links,
             open_ends,
             tasks,
+            selections: Vec::new(),
             fabric,
             leases,
         };
@@ -152,8 +155,10 @@ impl World {
         }
         machine.take_effects(&mut effects);
         for effect in effects {
-            if let Effect::Complete(slot, result) = effect {
-                self.completions.push((slot, result));
+            match effect {
+                Effect::Complete(slot, result) => self.completions.push((slot, result)),
+                Effect::Select(selection) => self.selections.push((worker, *selection)),
+                _ => {}
             }
         }
         result
@@ -269,6 +274,7 @@ impl World {
 
     pub fn restart(&mut self, worker: usize) {
         self.machines[worker] = self.new_machine(worker, |_| {});
+        self.selections.retain(|(owner, _)| *owner != worker);
         for (_, task) in self.tasks.extract_if(.., |(owner, _)| *owner == worker) {
             task.close_exposures(&mut self.fabric);
         }
@@ -310,8 +316,20 @@ impl World {
         true
     }
 
-    /// Lets one link, one task or one lent push make some progress.
+    /// Runs the latest selection, if there is one.
+    fn select(&mut self) -> bool {
+        let Some((worker, selection)) = self.selections.pop() else { return false };
+        let selected = selection.run();
+        self.with(worker, |machine| machine.selected(selected));
+        true
+    }
+
+    /// Lets one selection, one link, one task or one lent push make some progress.
     pub fn nudge(&mut self) {
+        if !self.selections.is_empty() && self.random.one_in(8) {
+            self.select();
+            return;
+        }
         let (ends, tasks) = (self.open_ends.len(), self.tasks.len());
         let choice = self.pick((ends + tasks + self.fabric.lent_count()).max(1));
         if choice < ends {
@@ -329,7 +347,7 @@ impl World {
         loop {
             let delivered =
                 (0..self.open_ends.len()).any(|at| self.deliver(self.open_ends[at], true));
-            if delivered || (0..self.tasks.len()).any(|at| self.work(at, false)) {
+            if delivered || self.select() || (0..self.tasks.len()).any(|at| self.work(at, false)) {
                 continue;
             }
             if self.fabric.lent_count() == 0 {

@@ -81,6 +81,10 @@ pub enum Frame<'a> {
     },
     /// Asks for an `Ack` at once.
     Ping,
+    /// A receive waits in this step. `Abort` or `Ended` answers, once the step is over.
+    Watch { step: u64 },
+    /// An `Ack` from a worker that has no operation with this one, and offers fewer heartbeats.
+    Idle { offset: u64 },
 }
 
 /// Why a worker ends a session.
