@@ -18,7 +18,7 @@ use super::{
     operation::check_incarnation,
     outbound::Outbound,
     outcome::Origin,
-    session::{Load, MANY_SESSIONS, Peer, Peers},
+    session::{Load, Peer, Peers},
     wire::{Frame, Framing, GoodbyeReason, RawFrame, TransferMode, parse_device_type},
 };
 use crate::{
@@ -178,11 +178,7 @@ impl Machine {
 
     fn tick_peer(&mut self, id: PeerId, we_stalled: bool) {
         let Some(peer) = self.cx.peers.get(id).filter(|peer| peer.is_active()) else { return };
-        let load = match peer.sends() > 0 || self.inbound.needs(id) {
-            true => Load::Busy,
-            false if self.cx.env.sessions() > MANY_SESSIONS => Load::IdleAmongMany,
-            false => Load::Idle,
-        };
+        let load = if peer.sends() > 0 || self.inbound.needs(id) { Load::Busy } else { Load::Idle };
         let heartbeat = self.with_peer(id, |peer, env| peer.tick_session(env, load, we_stalled));
         let limit = self.with_peer(id, |peer, env| peer.tick_unbound(env));
         if let Some(next) = [heartbeat, limit].into_iter().flatten().flatten().min() {
@@ -455,9 +451,12 @@ impl Machine {
                     cx.env.act(Action::Admission { peer, transport, device_type, refusal });
                 }
             }
-            Frame::Ack { offset } | Frame::Idle { offset } => {
-                let is_idle = matches!(frame, Frame::Idle { .. });
-                cx.peers.session(peer).map_or(Ok(()), |it| it.on_ack(&cx.env, offset, is_idle))?
+            Frame::Ack { offset } => {
+                cx.peers.session(peer).map_or(Ok(()), |it| it.on_ack(&cx.env, offset, None))?
+            }
+            Frame::Beat { offset, idle } => {
+                let load = Some(if idle { Load::Idle } else { Load::Busy });
+                cx.peers.session(peer).map_or(Ok(()), |it| it.on_ack(&cx.env, offset, load))?
             }
             Frame::Ping => {
                 cx.peers.session(peer).into_iter().for_each(|it| it.acknowledge(&mut cx.env))

@@ -11,8 +11,8 @@ use hashbrown::{HashMap, hash_map::Entry};
 use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::Notify,
-    time::{sleep, timeout, timeout_at},
+    sync::{Notify, Semaphore},
+    time::{sleep, sleep_until, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -33,15 +33,22 @@ const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const URGENT_PAUSE: Duration = Duration::from_millis(100);
 const IDLE_PAUSE: Duration = Duration::from_secs(2);
 /// A peer that comes back may not know our address, so it is dialled even without work. Past their
-/// longest pause such attempts take turns this far apart, so that many cost no more than a few.
-const IDLE_SPACING: Duration = Duration::from_millis(25);
+/// longest pause such attempts go in rounds of this many, so that their cost is bounded.
+const IDLE_ROUND: usize = 64;
 
 /// The peers being dialled, each with what cuts its back-off short.
-#[derive(Default)]
 pub struct Dialers {
     tasks: Mutex<HashMap<PeerId, Arc<Notify>>>,
-    /// Held before each attempt for which no work waits. It is fair.
-    idle_turn: tokio::sync::Mutex<()>,
+    /// The places in the next round. They are given out in order.
+    places: Semaphore,
+    first_round: Instant,
+}
+
+impl Default for Dialers {
+    fn default() -> Self {
+        let (places, first_round) = (Semaphore::new(IDLE_ROUND), Instant::now());
+        Self { tasks: Mutex::default(), places, first_round }
+    }
 }
 
 impl Dialers {
@@ -58,11 +65,12 @@ impl Dialers {
 
     /// Waits until the next attempt is due, after a back-off that has reached `pause`.
     async fn back_off(&self, pause: Duration) {
-        sleep(pause).await;
-        if pause >= IDLE_PAUSE {
-            let _turn = self.idle_turn.lock().await;
-            sleep(IDLE_SPACING).await;
+        if pause < IDLE_PAUSE {
+            return sleep(pause).await;
         }
+        let _place = self.places.acquire().await;
+        let rounds = self.first_round.elapsed().as_nanos() / IDLE_PAUSE.as_nanos();
+        sleep_until((self.first_round + IDLE_PAUSE * (rounds as u32 + 1)).into()).await;
     }
 
     /// `order` is asked under this lock, so that a new need either is seen by it, or finds no task
@@ -298,17 +306,21 @@ impl Engine {
 
 #[cfg(test)]
 mod tests {
-    use futures::future::join_all;
+    use futures::{StreamExt, stream::FuturesUnordered};
 
     use super::*;
 
     #[tokio::test]
-    async fn attempts_without_work_take_turns_and_hold_up_no_other() {
-        let (dialers, began) = (Dialers::default(), Instant::now());
-        let turn = dialers.idle_turn.lock().await;
-        dialers.back_off(URGENT_PAUSE).await;
-        drop(turn);
-        join_all((0..20).map(|_| dialers.back_off(IDLE_PAUSE))).await;
-        assert!(began.elapsed() >= URGENT_PAUSE + IDLE_PAUSE + 20 * IDLE_SPACING);
+    async fn attempts_without_work_go_in_rounds_and_hold_up_no_other() {
+        let dialers = Dialers::default();
+        let attempt = async |pause| {
+            dialers.back_off(pause).await;
+            (dialers.first_round.elapsed(), pause)
+        };
+        let pauses = [IDLE_PAUSE; IDLE_ROUND + 1].into_iter().chain([URGENT_PAUSE]);
+        let attempts: Vec<_> = pauses.map(attempt).collect::<FuturesUnordered<_>>().collect().await;
+        let (last, earlier) = attempts.split_last().unwrap();
+        assert!(earlier.iter().any(|(_, pause)| *pause == URGENT_PAUSE));
+        assert!(last.0 >= 2 * IDLE_PAUSE);
     }
 }

@@ -1,42 +1,43 @@
 //! When a session sends a heartbeat, and of which kind.
 //!
 //! Heartbeats bound how long an operation waits for a dead peer. A worker with many peers cannot
-//! afford that for each, so its sessions *rest* while neither side has an operation with the other:
-//! both say `Idle`, and from then on skip most heartbeats. The side that gets work ends the rest.
+//! afford that for each. So in its sessions both sides send `Beat`, which says whether they have an
+//! operation with the other, and a side that has none is sent only a few.
 
 use std::time::{Duration, Instant};
 
 use crate::protocol::env::Env;
 
-/// A worker with more sessions than this offers to rest.
+/// A worker with more sessions than this sends `Beat`.
 pub const MANY_SESSIONS: usize = 32;
-/// A resting session sends one heartbeat in this many.
-const RESTING_PERIODS: u32 = 8;
+/// An idle side is sent one heartbeat in this many.
+const IDLE_PERIODS: u32 = 8;
 
-/// What a worker has to do with one peer.
+/// Whether a worker has an operation with one peer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Load {
-    /// It has an operation with the peer.
     Busy,
-    Idle,
-    /// It is idle, and has [`MANY_SESSIONS`].
-    IdleAmongMany,
-}
-
-pub enum Beat {
-    Ack,
-    /// The peer may be resting, and has to answer at once.
-    AckAndPing,
     Idle,
 }
 
 #[derive(Default)]
 pub struct Heartbeat {
     period: Duration,
-    /// When we said `Idle`, unless an `Ack` has followed.
-    said_idle: Option<Instant>,
+    /// Our last `Beat`, unless an `Ack` has followed.
+    said: Option<(Instant, Load)>,
     /// The same for the peer.
-    heard_idle: Option<Instant>,
+    heard: Option<(Instant, Load)>,
+}
+
+/// What to send.
+pub enum Beat {
+    Nothing,
+    Ack,
+    WithLoad,
+}
+
+fn has_many(env: &Env) -> bool {
+    env.sessions() > MANY_SESSIONS
 }
 
 impl Heartbeat {
@@ -45,37 +46,46 @@ impl Heartbeat {
         Self { period, ..Self::default() }
     }
 
-    /// The first beat after `last`. Sessions with one period beat together, and share a wake-up.
+    /// The first beat after `last`. Waking costs more than a frame does, so all sessions of a worker
+    /// beat together, and the peers of one with many keep time with it.
     pub fn after(&self, env: &Env, last: Instant) -> Instant {
-        let past = (last - env.started()).as_nanos().checked_rem(self.period.as_nanos());
-        last + self.period - Duration::from_nanos(past.unwrap_or(0) as u64)
+        let period = self.period.as_nanos().max(1);
+        let phase = |at: Instant| (at - env.started()).as_nanos() % period;
+        let origin = self.heard.filter(|_| !has_many(env)).map_or(0, |(at, _)| phase(at));
+        let past = (phase(last) + period - origin) % period;
+        last + self.period - Duration::from_nanos(past as u64)
     }
 
-    /// What to send at this beat.
-    pub fn beat(&mut self, now: Instant, load: Load) -> Option<Beat> {
-        let rests = load == Load::IdleAmongMany || load == Load::Idle && self.heard_idle.is_some();
-        if !rests {
-            return Some(if self.said_idle.is_some() { Beat::AckAndPing } else { Beat::Ack });
+    /// Whether we have said that we are idle and no longer are. The peer then has to answer at once.
+    pub fn needs_ping(&self, load: Load) -> bool {
+        load == Load::Busy && matches!(self.said, Some((_, Load::Idle)))
+    }
+
+    pub fn beat(&mut self, env: &Env, load: Load) -> Beat {
+        if !has_many(env) && self.heard.is_none() {
+            return Beat::Ack;
         }
         // A tick comes a little after its beat, so half a period decides which beat this is.
-        let pause = self.period * RESTING_PERIODS - self.period / 2;
-        if self.heard_idle.is_some() && self.said_idle.is_some_and(|at| now < at + pause) {
-            return None;
+        let pause = self.period * IDLE_PERIODS - self.period / 2;
+        let is_known = |(at, said)| said == load && env.now() < at + pause;
+        if matches!(self.heard, Some((_, Load::Idle))) && self.said.is_some_and(is_known) {
+            return Beat::Nothing;
         }
-        self.said_idle = Some(now);
-        Some(Beat::Idle)
+        self.said = Some((env.now(), load));
+        Beat::WithLoad
     }
 
     /// Until when the peer's silence is what was agreed, and so does not count.
     pub fn excused_until(&self, load: Load) -> Option<Instant> {
-        self.heard_idle.filter(|_| load != Load::Busy).map(|at| at + self.period * RESTING_PERIODS)
+        self.heard.filter(|_| load == Load::Idle).map(|(at, _)| at + self.period * IDLE_PERIODS)
     }
 
     pub fn record_sent_ack(&mut self) {
-        self.said_idle = None;
+        self.said = None;
     }
 
-    pub fn record_heard(&mut self, now: Instant, is_idle: bool) {
-        self.heard_idle = is_idle.then_some(now);
+    /// An `Ack` has no `load`.
+    pub fn record_heard(&mut self, now: Instant, load: Option<Load>) {
+        self.heard = load.map(|load| (now, load));
     }
 }

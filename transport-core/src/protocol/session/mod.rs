@@ -16,15 +16,15 @@ mod prefetch;
 mod state;
 mod watchers;
 
-#[cfg(test)]
-pub use self::watchers::MAX_WATCHED;
 pub use self::{
     failover::Choice,
     handshake::{Attachment, DialFailure, DialOrder, Greeting, Preferences, Standing},
-    heartbeat::{Load, MANY_SESSIONS},
+    heartbeat::Load,
     journal::Journal,
     peer::Peer,
     peers::Peers,
     prefetch::MAX_PREFETCHES,
     state::Session,
 };
+#[cfg(test)]
+pub use self::{heartbeat::MANY_SESSIONS, watchers::MAX_WATCHED};

@@ -287,8 +287,8 @@ impl Session {
     }
 
     /// Heartbeats are timed exactly, so that an outage is not taken for longer than it is.
-    pub fn on_ack(&mut self, env: &Env, offset: u64, is_idle: bool) -> Result<()> {
-        self.heartbeat.record_heard(env.now(), is_idle);
+    pub fn on_ack(&mut self, env: &Env, offset: u64, load: Option<Load>) -> Result<()> {
+        self.heartbeat.record_heard(env.now(), load);
         if self.has_new_bytes {
             self.alive_at = env.now();
         }
@@ -303,14 +303,14 @@ impl Session {
     }
 
     fn beat(&mut self, env: &mut Env, load: Load) {
-        match self.heartbeat.beat(env.now(), load) {
-            None => {}
-            Some(Beat::Ack) => self.acknowledge(env),
-            Some(Beat::AckAndPing) => {
-                self.acknowledge(env);
-                self.send(env, &Frame::Ping);
-            }
-            Some(Beat::Idle) => self.send(env, &Frame::Idle { offset: self.journal.received() }),
+        let (needs_ping, offset) = (self.heartbeat.needs_ping(load), self.journal.received());
+        match self.heartbeat.beat(env, load) {
+            Beat::Nothing => {}
+            Beat::Ack => self.acknowledge(env),
+            Beat::WithLoad => self.send(env, &Frame::Beat { offset, idle: load == Load::Idle }),
+        }
+        if needs_ping {
+            self.send(env, &Frame::Ping);
         }
     }
 

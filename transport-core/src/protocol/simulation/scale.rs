@@ -264,7 +264,7 @@ fn an_abort_writes_once_to_each_peer_however_its_sends_go_round() {
 }
 
 #[test]
-fn sessions_rest_only_among_many_and_only_without_work() {
+fn heartbeats_are_few_only_among_many_sessions_and_only_to_a_side_without_work() {
     let beats = |peers, work: fn(&mut Star)| {
         let mut star = Star::new(peers);
         star.pass(20);
@@ -278,22 +278,18 @@ fn sessions_rest_only_among_many_and_only_without_work() {
     };
     assert_eq!(beats(2, |_| {}), [80, 80, 160]);
     assert_eq!(beats(CROWD, |_| {}), [10, 10, 10 * CROWD]);
-    let works: [fn(&mut Star); _] = [
-        |star| _ = star.receive(HUB, 1, 0, Wanted::Key),
-        |star| _ = star.receive(1, HUB, 0, Wanted::Key),
-        |star| _ = star.send(HUB, 1, 0),
-    ];
-    for work in works {
-        assert_eq!(beats(CROWD, work), [80, 10, 70 + 10 * CROWD]);
-    }
+    let hub_is_busy = [10, 10, 70 + 10 * CROWD];
+    assert_eq!(beats(CROWD, |star| _ = star.receive(HUB, 1, 0, Wanted::Key)), hub_is_busy);
+    assert_eq!(beats(CROWD, |star| _ = star.send(HUB, 1, 0)), hub_is_busy);
+    assert_eq!(beats(CROWD, |star| _ = star.receive(1, HUB, 0, Wanted::Key)), [80, 10, 10 * CROWD]);
 }
 
 #[test]
-fn work_that_ends_a_rest_survives_an_outage_and_fails_within_the_silence_limit() {
-    for (rested, cut_after) in (0..45).step_by(4).flat_map(|it| [(it, 0), (it, 3), (it, 9)]) {
+fn work_on_an_idle_session_survives_an_outage_and_fails_within_the_silence_limit() {
+    for (idled, cut_after) in (0..45).step_by(4).flat_map(|it| [(it, 0), (it, 3), (it, 9)]) {
         for (at, from) in [(HUB, 1), (1, HUB)] {
             let mut star = Star::new(CROWD);
-            star.pass(20 + rested);
+            star.pass(20 + idled);
             let receive = star.receive(at, from, 0, Wanted::Key);
             star.pass(cut_after);
             star.links[1].1 = false;
@@ -307,7 +303,7 @@ fn work_that_ends_a_rest_survives_an_outage_and_fails_within_the_silence_limit()
 }
 
 #[test]
-fn a_silent_peer_is_lost_even_at_rest() {
+fn a_silent_peer_is_lost_even_if_no_work_waits_for_it() {
     let mut star = Star::new(CROWD);
     star.pass(20);
     star.links[1].1 = false;

@@ -83,8 +83,8 @@ pub enum Frame<'a> {
     Ping,
     /// A receive waits in this step. `Abort` or `Ended` answers, once the step is over.
     Watch { step: u64 },
-    /// An `Ack` from a worker that has no operation with this one, and offers fewer heartbeats.
-    Idle { offset: u64 },
+    /// An `Ack` that also says whether this side has no operation with the other, and so needs few.
+    Beat { offset: u64, idle: bool },
 }
 
 /// Why a worker ends a session.

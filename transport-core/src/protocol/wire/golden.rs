@@ -70,7 +70,7 @@ fn every_frame_keeps_its_bytes() {
         (admission(Some(status)), b"\x15\x06\x03tcp\x03GPU\x01\x0a\x01\x02no\x02go"),
         (Frame::Ping, &[22]),
         (Frame::Watch { step: 5 }, &[23, 5]),
-        (Frame::Idle { offset: 5 }, &[24, 5]),
+        (Frame::Beat { offset: 5, idle: true }, &[24, 5, 1]),
     ];
     for (frame, bytes) in frames {
         let mut framed = Vec::new();
