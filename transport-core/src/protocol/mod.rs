@@ -36,10 +36,12 @@ mod session;
 #[cfg(test)]
 mod simulation;
 mod steps;
+mod timers;
 mod transfer;
 mod wire;
 
 pub(crate) use self::{
+    catalog::Selection,
     effect::{Action, Effect, Urgency},
     ids::{
         Epoch, IdMap, OperationId, PeerId, PublicationId, SendId, ServeId, SessionId, TaskId,

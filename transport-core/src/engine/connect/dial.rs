@@ -11,8 +11,8 @@ use hashbrown::{HashMap, hash_map::Entry};
 use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::Notify,
-    time::{sleep, timeout, timeout_at},
+    sync::{Notify, Semaphore},
+    time::{sleep, sleep_until, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -32,21 +32,45 @@ const FIRST_PAUSE: Duration = Duration::from_millis(5);
 /// The longest pause between attempts while work is waiting, and while none is.
 const URGENT_PAUSE: Duration = Duration::from_millis(100);
 const IDLE_PAUSE: Duration = Duration::from_secs(2);
+/// A peer that comes back may not know our address, so it is dialled even without work. Past their
+/// longest pause such attempts go in rounds of this many, so that their cost is bounded.
+const IDLE_ROUND: usize = 64;
 
 /// The peers being dialled, each with what cuts its back-off short.
-#[derive(Default)]
-pub struct Dialers(Mutex<HashMap<PeerId, Arc<Notify>>>);
+pub struct Dialers {
+    tasks: Mutex<HashMap<PeerId, Arc<Notify>>>,
+    /// The places in the next round. They are given out in order.
+    places: Semaphore,
+    first_round: Instant,
+}
+
+impl Default for Dialers {
+    fn default() -> Self {
+        let (places, first_round) = (Semaphore::new(IDLE_ROUND), Instant::now());
+        Self { tasks: Mutex::default(), places, first_round }
+    }
+}
 
 impl Dialers {
     /// Wakes the peer's task. If it has none, returns what a new one is to listen to.
     fn wake_or_add(&self, peer: PeerId) -> Option<Arc<Notify>> {
-        match self.0.lock().entry(peer) {
+        match self.tasks.lock().entry(peer) {
             Entry::Occupied(known) => {
                 known.get().notify_one();
                 None
             }
             Entry::Vacant(new) => Some(new.insert(Arc::default()).clone()),
         }
+    }
+
+    /// Waits until the next attempt is due, after a back-off that has reached `pause`.
+    async fn back_off(&self, pause: Duration) {
+        if pause < IDLE_PAUSE {
+            return sleep(pause).await;
+        }
+        let _place = self.places.acquire().await;
+        let rounds = self.first_round.elapsed().as_nanos() / IDLE_PAUSE.as_nanos();
+        sleep_until((self.first_round + IDLE_PAUSE * (rounds as u32 + 1)).into()).await;
     }
 
     /// `order` is asked under this lock, so that a new need either is seen by it, or finds no task
@@ -56,7 +80,7 @@ impl Dialers {
         peer: PeerId,
         order: impl FnOnce() -> Option<DialOrder>,
     ) -> Option<DialOrder> {
-        let (mut dialers, order) = (self.0.lock(), order());
+        let (mut dialers, order) = (self.tasks.lock(), order());
         if order.is_none() {
             dialers.remove(&peer);
         }
@@ -176,10 +200,10 @@ impl Engine {
             }
             let Some(order) = self.dial_order(peer) else { return };
             pause = pause.min(if order.urgent { URGENT_PAUSE } else { IDLE_PAUSE });
-            pause = if timeout(pause, notifier.notified()).await.is_ok() {
-                FIRST_PAUSE
-            } else {
-                pause * 2
+            pause = tokio::select! {
+                biased;
+                () = notifier.notified() => FIRST_PAUSE,
+                () = self.dialers.back_off(pause) => pause * 2,
             };
         }
     }
@@ -277,5 +301,26 @@ impl Engine {
             Ok(name)
         });
         task.await.map_err(|_| Error::new(Code::Cancelled, "the worker was closed"))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{StreamExt, stream::FuturesUnordered};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn attempts_without_work_go_in_rounds_and_hold_up_no_other() {
+        let dialers = Dialers::default();
+        let attempt = async |pause| {
+            dialers.back_off(pause).await;
+            (dialers.first_round.elapsed(), pause)
+        };
+        let pauses = [IDLE_PAUSE; IDLE_ROUND + 1].into_iter().chain([URGENT_PAUSE]);
+        let attempts: Vec<_> = pauses.map(attempt).collect::<FuturesUnordered<_>>().collect().await;
+        let (last, earlier) = attempts.split_last().unwrap();
+        assert!(earlier.iter().any(|(_, pause)| *pause == URGENT_PAUSE));
+        assert!(last.0 >= 2 * IDLE_PAUSE);
     }
 }

@@ -7,6 +7,7 @@ mod counters;
 mod credit;
 mod failover;
 mod handshake;
+mod heartbeat;
 mod journal;
 mod peer;
 mod peers;
@@ -14,13 +15,17 @@ mod pings;
 mod prefetch;
 mod state;
 mod streams;
+mod watchers;
 
 pub use self::{
     failover::Choice,
     handshake::{Attachment, DialFailure, DialOrder, Greeting, Preferences, Standing},
+    heartbeat::Load,
     journal::Journal,
     peer::Peer,
     peers::Peers,
     prefetch::MAX_PREFETCHES,
     state::Session,
 };
+#[cfg(test)]
+pub use self::{heartbeat::MANY_SESSIONS, watchers::MAX_WATCHED};

@@ -7,6 +7,7 @@
 mod fabric;
 mod history;
 mod random;
+mod scale;
 mod stream;
 mod task;
 mod world;

@@ -16,8 +16,8 @@ use crate::{
     Error, Result, Settings, Value, WorkerName,
     protocol::{
         Action, Attachment, BulkPath, Capabilities, Choice, Destination, DialFailure, Effect,
-        Epoch, Greeting, Job, Machine, Marker, Outcome, PeerId, Slot, Source, TaskId, TransferId,
-        Urgency, Work, ids::Id,
+        Epoch, Greeting, Job, Machine, Marker, Outcome, PeerId, Selection, Slot, Source, TaskId,
+        TransferId, Urgency, Work, ids::Id,
     },
 };
 
@@ -68,6 +68,7 @@ pub struct World {
     open_ends: Vec<(usize, usize)>,
     tasks: Vec<(usize, Task)>,
     streams: Vec<Stream>,
+    selections: Vec<(usize, Selection)>,
     fabric: Fabric,
     /// Those of mapped receives, by where their callers wait.
     leases: Vec<(Arc<Slot>, PeerId, TransferId)>,
@@ -101,6 +102,7 @@ impl World {
             links,
             open_ends,
             tasks,
+            selections: Vec::new(),
             fabric,
             leases,
         };
@@ -181,8 +183,10 @@ impl World {
         }
         machine.take_effects(&mut effects);
         for effect in effects {
-            if let Effect::Complete(slot, result) = effect {
-                self.completions.push((slot, result));
+            match effect {
+                Effect::Complete(slot, result) => self.completions.push((slot, result)),
+                Effect::Select(selection) => self.selections.push((worker, *selection)),
+                _ => {}
             }
         }
         result
@@ -391,6 +395,7 @@ impl World {
 
     pub fn restart(&mut self, worker: usize) {
         self.machines[worker] = self.new_machine(worker, |_| {});
+        self.selections.retain(|(owner, _)| *owner != worker);
         for (_, task) in self.tasks.extract_if(.., |(owner, _)| *owner == worker) {
             task.close_exposures(&mut self.fabric);
         }
@@ -433,8 +438,20 @@ impl World {
         true
     }
 
-    /// Lets one link, one task or one lent push make some progress.
+    /// Runs the latest selection, if there is one.
+    fn select(&mut self) -> bool {
+        let Some((worker, selection)) = self.selections.pop() else { return false };
+        let selected = selection.run();
+        self.with(worker, |machine| machine.selected(selected));
+        true
+    }
+
+    /// Lets one selection, one link, one task or one lent push make some progress.
     pub fn nudge(&mut self) {
+        if !self.selections.is_empty() && self.random.one_in(8) {
+            self.select();
+            return;
+        }
         let (ends, tasks) = (self.open_ends.len(), self.tasks.len());
         let choice = self.pick((ends + tasks + self.fabric.lent_count()).max(1));
         if choice < ends {
@@ -458,7 +475,11 @@ impl World {
                 (0..self.open_ends.len()).any(|at| self.deliver(self.open_ends[at], true));
             let streamed = self.stop_a_stream()
                 || (0..self.open_ends.len()).any(|at| self.write_item(self.open_ends[at]));
-            if delivered || streamed || (0..self.tasks.len()).any(|at| self.work(at, false)) {
+            if delivered
+                || streamed
+                || self.select()
+                || (0..self.tasks.len()).any(|at| self.work(at, false))
+            {
                 continue;
             }
             if self.fabric.lent_count() == 0 {

@@ -85,6 +85,10 @@ pub enum Frame<'a> {
     },
     /// Asks for an `Ack` at once.
     Ping,
+    /// A receive waits in this step. `Abort` or `Ended` answers, once the step is over.
+    Watch { step: u64 },
+    /// An `Ack` that also says whether this side has no operation with the other, and so needs few.
+    Beat { offset: u64, idle: bool },
     /// Asks for the bytes of a value between the frames, on the link with this epoch only.
     Stream { id: SendId, epoch: Epoch },
     /// A receive waits on this key for a value that it can take as a stream, at a receiver that has

@@ -71,12 +71,14 @@ fn every_frame_keeps_its_bytes() {
         (admission(None), b"\x15\x06\x03tcp\x03GPU\x00"),
         (admission(Some(status)), b"\x15\x06\x03tcp\x03GPU\x01\x0a\x01\x02no\x02go"),
         (Frame::Ping, &[22]),
+        (Frame::Watch { step: 5 }, &[23, 5]),
+        (Frame::Beat { offset: 5, idle: true }, &[24, 5, 1]),
         (value(TransferMode::Streamable), b"\x00\xac\x02\x02\x02k\n\x05"),
         (value(TransferMode::Streaming(Id::new(9))), b"\x00\xac\x02\x02\x02k\n\x06\x09"),
-        (Frame::Stream { id: Id::new(5), epoch: Id::new(6) }, &[23, 5, 6]),
-        (Frame::Ready { step: 5, edge: "k\n", seen: Some(6) }, b"\x18\x05\x02k\n\x01\x06"),
-        (Frame::Ready { step: 5, edge: "k\n", seen: None }, b"\x18\x05\x02k\n\x00"),
-        (Frame::Read { serve: Id::new(5) }, &[25, 5]),
+        (Frame::Stream { id: Id::new(5), epoch: Id::new(6) }, &[25, 5, 6]),
+        (Frame::Ready { step: 5, edge: "k\n", seen: Some(6) }, b"\x1a\x05\x02k\n\x01\x06"),
+        (Frame::Ready { step: 5, edge: "k\n", seen: None }, b"\x1a\x05\x02k\n\x00"),
+        (Frame::Read { serve: Id::new(5) }, &[27, 5]),
     ];
     for (frame, bytes) in frames {
         let mut framed = Vec::new();
