@@ -94,3 +94,8 @@ pub fn has_landed(tensor: &Tensor, at: i64) -> bool {
     // SAFETY: the byte is in host memory that `byte` keeps alive, and any value of it will do.
     unsafe { byte.address().read_volatile() != 0 }
 }
+
+/// A worker that streams nothing, so that all but small values take its transport's bulk path.
+pub fn bulk_worker(name: &str) -> tensorlane::Builder {
+    tensorlane::worker(name).settings(|it| it.stream_bytes = Some(0))
+}

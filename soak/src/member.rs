@@ -39,7 +39,9 @@ pub fn run(arguments: &Arguments, index: usize, life: u64, port: u64) -> Result<
     }
     let start = |port| {
         let builder = tensorlane::worker(name(index)).listen(format!("127.0.0.1:{port}"));
-        builder.checksum(arguments.checksum).start()
+        // So that values of one size are streamed between some workers, and not between others.
+        let stream_bytes = (index % 2 == 1).then_some(128 << 10);
+        builder.checksum(arguments.checksum).settings(|it| it.stream_bytes = stream_bytes).start()
     };
     let worker = match start(port) {
         // Some connection has taken the old port meanwhile.

@@ -197,8 +197,7 @@ fn settle(machine: &mut Machine, tasks: &mut Vec<Job>) {
     let mut effects = Vec::new();
     loop {
         machine.flush(|_, journal, _| {
-            let len = journal.unsent().len();
-            journal.mark_sent(len);
+            journal.send_to(&mut Vec::new(), usize::MAX);
         });
         if !machine.has_actions() {
             break;

@@ -14,15 +14,20 @@ use tensorlane::{
 /// In a frame, copied on the spot, and in a task.
 const SIZES: [usize; 3] = [64, 100_000, 3 << 20];
 
-/// Calls `test` with a sender, a receiver and a size: within a worker, and over `shm` and `tcp`.
+/// Calls `test` with a sender, a receiver and a size: within a worker, and over `shm` and `tcp`,
+/// with and without streams.
 fn on_every_edge(test: impl Fn(&Worker, &Worker, usize)) {
-    for transport in [None, Some("shm"), Some("tcp")] {
-        let start = |name| device::add_to(worker(name).transports([transport.unwrap_or("tcp")]));
+    let remote = ["shm", "tcp"].into_iter().flat_map(|it| [(Some(it), None), (Some(it), Some(0))]);
+    for (transport, stream_bytes) in [(None, None)].into_iter().chain(remote) {
+        let start = |name| {
+            let builder = worker(name).settings(|it| it.stream_bytes = stream_bytes);
+            device::add_to(builder.transports([transport.unwrap_or("tcp")]))
+        };
         let a = start("a").start().unwrap();
         let b = transport.map_or(a.clone(), |_| start("b").start().unwrap());
         a.add_peer(b.name(), b.address()).unwrap();
         for len in SIZES {
-            println!("{transport:?}, {len} bytes");
+            println!("{transport:?}, streaming up to {stream_bytes:?}, {len} bytes");
             test(&a, &b, len);
             eventually(|| a.pending().is_empty() && b.pending().is_empty());
         }
@@ -383,8 +388,16 @@ fn buffers_of_a_device_that_gives_them_all_one_address_are_neither_tied_nor_over
 
 #[test]
 fn a_source_that_is_overwritten_after_a_receive_gave_it_back_is_not_sent_again() {
+    overwrite_after_a_cancel(None);
+    overwrite_after_a_cancel(Some(0));
+}
+
+fn overwrite_after_a_cancel(stream_bytes: Option<usize>) {
     const LEN: usize = 200_000;
-    let [a, b] = ["a", "b"].map(|name| worker(name).transports(["tcp"]).start().unwrap());
+    let [a, b] = ["a", "b"].map(|name| {
+        let builder = worker(name).settings(|it| it.stream_bytes = stream_bytes);
+        builder.transports(["tcp"]).start().unwrap()
+    });
     a.add_peer("b", b.address()).unwrap();
     let (source, other) = (blank(LEN), bytes(LEN, 2).to_vec::<u8>().unwrap());
     // The cancel has to come after the sender is done, and before the receiver knows that.

@@ -5,6 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use integration_tests::data::bulk_worker;
 use integration_tests::data::{assert_pattern, bytes};
 use tensorlane::{
     DeviceId, Error, Region, Result, Tcp, Worker, async_trait, block_on,
@@ -75,7 +76,11 @@ impl MemoryManager for Claims {
 
 fn pair(theirs: Claims, transports: &[&str]) -> [Worker; 2] {
     let [a, b] = [("a", USUAL), ("b", theirs)].map(|(name, claims)| {
-        worker(name).transport(Arc::new(claims)).transports(transports.to_vec()).start().unwrap()
+        bulk_worker(name)
+            .transport(Arc::new(claims))
+            .transports(transports.to_vec())
+            .start()
+            .unwrap()
     });
     a.add_peer("b", b.address()).unwrap();
     [a, b]

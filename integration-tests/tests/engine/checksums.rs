@@ -12,13 +12,15 @@ use integration_tests::{
 };
 use tensorlane::{
     Bundle, Code, CopyFunction, CopyOptions, DType, DeviceId, DeviceType, Fate, Region, Registry,
-    Result, Tensor, Value, Worker, async_trait, block_on, worker,
+    Result, Tcp, Tensor, Value, Worker, async_trait, block_on, worker,
 };
 
 /// Two workers, of which only the receiver asks for checksums, if any does.
 fn relayed(checksum: bool, eager_window: usize) -> (Worker, Worker, Relay) {
     let b = worker("b").checksum(checksum).settings(|it| it.eager_window = eager_window);
-    let (a, b) = (worker("a").transports(["tcp"]).start().unwrap(), b.start().unwrap());
+    // With one lane, a value is one chunk on any host.
+    let a = worker("a").transport(Arc::new(Tcp::default().lanes(1))).transports(["tcp"]);
+    let (a, b) = (a.start().unwrap(), b.start().unwrap());
     let relay = Relay::start(b.address());
     a.add_peer("b", &relay.address()).unwrap();
     block_on(a.route("b", &DeviceId::CPU, &DeviceId::CPU)).unwrap();
@@ -39,8 +41,9 @@ fn assert_damaged<T: std::fmt::Debug>(result: Result<T>) -> Option<Fate> {
     error.fate()
 }
 
-/// Eager, on request, and bulk.
-const TRANSFER_MODES: [(usize, usize); 3] = [(1000, 1 << 20), (1000, 0), (3 << 20, 1 << 20)];
+/// Eager, on request, streamed, and bulk.
+const TRANSFER_MODES: [(usize, usize); 4] =
+    [(1000, 1 << 20), (1000, 0), (300_000, 1 << 20), (3 << 20, 1 << 20)];
 
 #[test]
 fn without_checksums_the_relays_flipped_bit_is_delivered() {
@@ -122,13 +125,17 @@ fn a_flipped_bit_in_a_name_or_a_length_fails_both_sides_and_new_work_gets_throug
 
 #[test]
 fn a_flipped_bit_in_the_header_of_a_chunk_costs_the_link_and_not_the_value() {
-    const LEN: usize = 100_000;
-    let (a, b, relay) = relayed(false, 1 << 20);
-    // The ticket, the offset and the length. With another ticket, the chunk would be skipped.
-    relay.flip_at(&[1, 0, LEN as u64].map(u64::to_le_bytes).as_flattened()[..20], 3);
-    let delivery = a.send("b", "k", bytes(LEN, 1)).unwrap();
-    assert_pattern(b.recv("a", "k").wait().unwrap(), LEN, 1);
-    assert!(delivery.wait().is_ok() && relay.has_flipped());
+    // A lane's header has the ticket, the offset and the length. With another ticket, the chunk would be
+    // skipped. A stream's begins with its length and its kind, before the value's id.
+    let in_lane = [1, 0, 3u64 << 20].map(u64::to_le_bytes).as_flattened()[..20].to_vec();
+    let in_stream = (100_000u32 | 0xa0 << 24).to_le_bytes().to_vec();
+    for (len, header, at) in [(3 << 20, in_lane, 3), (100_000, in_stream, 5)] {
+        let (a, b, relay) = relayed(false, 1 << 20);
+        relay.flip_at(&header, at);
+        let delivery = a.send("b", "k", bytes(len, 1)).unwrap();
+        assert_pattern(b.recv("a", "k").wait().unwrap(), len, 1);
+        assert!(delivery.wait().is_ok() && relay.has_flipped());
+    }
 }
 
 /// The simulated device's copies, which spoil the next one to or from it when told to.

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use integration_tests::data::bulk_worker;
 use integration_tests::{
     data::{assert_pattern, blank, bytes},
     device::{self, SIM},
@@ -122,7 +123,7 @@ impl Exposure for Landing {
 #[test]
 fn each_pair_of_devices_gets_the_best_transport_that_reaches_both() {
     let [a, b] = ["a", "b"].map(|name| {
-        let builder = device::add_to(worker(name)).transport(Arc::new(Custom { mute: false }));
+        let builder = device::add_to(bulk_worker(name)).transport(Arc::new(Custom { mute: false }));
         builder.transports(["shm", "custom", "tcp"]).start().unwrap()
     });
     a.add_peer("b", b.address()).unwrap();
@@ -163,7 +164,7 @@ fn each_pair_of_devices_gets_the_best_transport_that_reaches_both() {
 #[test]
 fn memory_that_either_side_refuses_is_staged_and_both_routes_say_why() {
     let [a, b] = ["a", "b"].map(|name| {
-        let builder = device::add_to(worker(name)).transport(Arc::new(Custom { mute: false }));
+        let builder = device::add_to(bulk_worker(name)).transport(Arc::new(Custom { mute: false }));
         builder.transports(["custom"]).start().unwrap()
     });
     a.add_peer("b", b.address()).unwrap();

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use integration_tests::data::bulk_worker;
 use integration_tests::data::{assert_pattern, bytes, eventually};
 use tensorlane::{
     DeviceId, Error, Region, Result, Route, Tcp, Worker, async_trait, block_on,
@@ -128,8 +129,9 @@ impl Pair {
 
     fn over(added: &[&Fickle], order: &[&str], silence_limit: Duration) -> Self {
         let [a, b] = ["a", "b"].map(|name| {
-            let builder =
-                added.iter().fold(worker(name), |it, &new| it.transport(Arc::new(new.clone())));
+            let builder = added
+                .iter()
+                .fold(bulk_worker(name), |it, &new| it.transport(Arc::new(new.clone())));
             let builder = builder.settings(|it| it.silence_limit = silence_limit);
             builder.transports(order.iter().copied()).start().unwrap()
         });

@@ -5,6 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use integration_tests::data::bulk_worker;
 use integration_tests::{subprocess::alone, usage::Usage};
 use tensorlane::{
     Code, DType, Region, Result, Tcp, Tensor, Worker, async_trait,
@@ -79,7 +80,7 @@ fn square(side: usize, max_runs: usize) -> ([Worker; 2], Tensor, mpsc::Receiver<
     let (exposures, exposed) = mpsc::channel();
     let limited = Arc::new(Limited { tcp: Tcp::default(), max_runs, exposures });
     let [a, b] = ["a", "b"].map(|name| {
-        worker(name).transport(limited.clone()).transports(["limited"]).start().unwrap()
+        bulk_worker(name).transport(limited.clone()).transports(["limited"]).start().unwrap()
     });
     a.add_peer("b", b.address()).unwrap();
     let numbers = Vec::from_iter(0..(side * side) as u64);

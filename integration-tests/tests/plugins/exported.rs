@@ -9,6 +9,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use integration_tests::data::bulk_worker;
 use integration_tests::{
     data::{assert_pattern, assert_same, blank, bytes, tensor},
     device::{SIM, Simulated},
@@ -185,7 +186,11 @@ fn pair<T: Transport>(transport: impl Fn() -> T) -> (Worker, Worker, Arc<dyn Lin
     let link = Arc::<Mutex<_>>::default();
     let [a, b] = ["a", "b"].map(|name| {
         let exported = Watched(load(Arc::new(transport())).unwrap(), link.clone());
-        worker(name).transports([exported.name()]).transport(Arc::new(exported)).start().unwrap()
+        bulk_worker(name)
+            .transports([exported.name()])
+            .transport(Arc::new(exported))
+            .start()
+            .unwrap()
     });
     a.add_peer("b", b.address()).unwrap();
     block_on(a.route("b", &DeviceId::CPU, &DeviceId::CPU)).unwrap();

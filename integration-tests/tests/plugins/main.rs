@@ -11,6 +11,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use integration_tests::data::bulk_worker;
 use integration_tests::data::{assert_pattern, blank, bytes, eventually, fill};
 use tensorlane::{
     Builder, Code, DType, Device, DeviceId, Region, Result, Tcp, async_trait, block_on,
@@ -44,7 +45,7 @@ impl Built {
 
     fn worker(&self, name: &str) -> Builder {
         // SAFETY: it is our own fixture.
-        unsafe { worker(name).plugin(&self.library) }
+        unsafe { bulk_worker(name).plugin(&self.library) }
     }
 
     fn log(&self) -> Vec<String> {
@@ -314,7 +315,7 @@ fn a_panic_in_an_exported_transport_never_crosses_the_boundary() {
     for method in ["init", "probe", "connect", "send", "recv", "expose", "push", "release"] {
         *PANIC_IN.lock().unwrap() = method;
         let attempt = || {
-            let start = |name| worker(name).transport(load()?).transports(["panicky"]).start();
+            let start = |name| bulk_worker(name).transport(load()?).transports(["panicky"]).start();
             let (a, b) = (start("a")?, start("b")?);
             let (delivery, receive) =
                 (a.send("b", "k", bytes(1 << 20, 1))?, b.recv("a", "k").start()?);

@@ -52,7 +52,7 @@ impl End {
         let rdma =
             Rdma::default().mode(mode).devices([&crate::devices()[usize::from(owner.is_some())]]);
         let tapped = Arc::new(Tapped(rdma, Mutex::default()));
-        let worker = tensorlane::worker(name)
+        let worker = integration_tests::data::bulk_worker(name)
             .transport(tapped.clone())
             .transports(["rdma"])
             .start()

@@ -31,7 +31,8 @@ impl Pair {
         let rdma =
             crate::devices().map(|device| tune(Rdma::default().mode(mode).devices([device])));
         let start = |name, rdma: &Rdma| {
-            let builder = tensorlane::worker(name).transport(Arc::new(rdma.clone()));
+            let builder =
+                integration_tests::data::bulk_worker(name).transport(Arc::new(rdma.clone()));
             build(builder.transports(["rdma"])).start().unwrap()
         };
         let (sender, receiver) = (start("sender", &rdma[0]), start("receiver", &rdma[1]));

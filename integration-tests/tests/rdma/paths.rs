@@ -51,7 +51,8 @@ fn modes() {
         let [a, b] = [0, 1].map(|at| {
             let rdma = Rdma::default().devices([&crate::devices()[at]]);
             let rdma = modes[at].into_iter().fold(rdma, Rdma::mode);
-            let builder = tensorlane::worker(["a", "b"][at]).transport(Arc::new(rdma));
+            let builder =
+                integration_tests::data::bulk_worker(["a", "b"][at]).transport(Arc::new(rdma));
             let builder = if gpus[at] { builder } else { builder.cuda(None) };
             builder.transports(["rdma"]).start().unwrap()
         });

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use integration_tests::data::bulk_worker;
 use integration_tests::{
     data::{assert_pattern, assert_same, blank, bytes, eventually, fill, has_landed, tensor},
     device,
@@ -27,7 +28,7 @@ use tensorlane::{
 };
 
 fn over(name: &str, ucx: Ucx) -> Builder {
-    worker(name).transport(Arc::new(ucx)).transports(["ucx"])
+    bulk_worker(name).transport(Arc::new(ucx)).transports(["ucx"])
 }
 
 fn connect(a: Builder, b: Builder) -> (Worker, Worker, Route) {

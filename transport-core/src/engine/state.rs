@@ -124,13 +124,19 @@ impl State {
         &mut self.machine
     }
 
-    /// With a live connection this reads no clock, and writes the frame before anything else.
+    /// With a live connection this reads no clock, and writes the frame before anything else. It also says
+    /// how many sends have come in a row on that.
     #[inline]
-    pub fn send(&mut self, step: u64, key: &Key, value: Outgoing) -> Result<(Started, Frames)> {
+    pub fn send(
+        &mut self,
+        step: u64,
+        key: &Key,
+        value: Outgoing,
+    ) -> Result<(Started, Frames, usize)> {
         let peer = self.machine.peer_id(&key.dst().worker);
         let Some(connection) = self.connections.get(&peer) else {
             let started = self.machine(Instant::now()).send(peer, (step, key), value, |_| {})?;
-            return Ok((started, Frames::Nowhere));
+            return Ok((started, Frames::Nowhere, 0));
         };
         let mut is_left = false;
         let write = |journal: &mut _| is_left = connection.write(journal, Urgency::Now);
@@ -138,7 +144,7 @@ impl State {
         if is_left {
             self.machine.mark_unflushed(peer);
         }
-        Ok((started, Frames::On(Arc::downgrade(connection))))
+        Ok((started, Frames::On(Arc::downgrade(connection)), connection.count_send()))
     }
 
     /// With a live connection this reads no clock.

@@ -59,6 +59,11 @@ impl PollMode {
         hold_back
     }
 
+    /// The link is full. If `is_polled`, no wake-up has been arranged for that.
+    pub(crate) fn hold_back_the_rest(&self, is_polled: bool) {
+        self.held_back.store(is_polled, Relaxed);
+    }
+
     #[inline]
     pub(crate) fn has_held_back(&self) -> bool {
         self.held_back.load(Relaxed)

@@ -18,6 +18,21 @@ impl Tensor {
         unsafe { self.pack(offset..offset + bytes.len(), bytes.as_mut_ptr()) }
     }
 
+    /// Like [`gather`](Self::gather), onto the end of `bytes`.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline]
+    pub(crate) unsafe fn append_to(&self, range: Range<usize>, bytes: &mut Vec<u8>) {
+        let (start, len) = (bytes.len(), range.len());
+        bytes.reserve(len);
+        // SAFETY: the caller's promise. There is room for the range, and packing writes all of it.
+        unsafe {
+            self.pack(range, bytes.as_mut_ptr().add(start));
+            bytes.set_len(start + len);
+        }
+    }
+
     /// Copies `bytes` into the view, from `offset` on.
     ///
     /// # Safety

@@ -17,6 +17,12 @@ pub struct Outgoing<'a> {
     pub tail: &'a [u8],
 }
 
+impl<'a> Outgoing<'a> {
+    pub(crate) fn frames(head: &'a [u8]) -> Self {
+        Self { head, body: None, lend: false, tail: &[] }
+    }
+}
+
 /// A [`Link`](super::Link) that reads and writes a value's own memory, which saves the engine a copy
 /// on each side. The bytes are part of the same stream as the frames, and the link's rules hold.
 ///

@@ -106,10 +106,8 @@ impl Claimed {
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
         assert!(self.on_host);
         self.value.for_each_tensor(|tensor| {
-            let start = bytes.len();
-            bytes.resize(start + tensor.nbytes(), 0);
             // SAFETY: the tensor is on the host, and claimed.
-            unsafe { tensor.gather(0, &mut bytes[start..]) };
+            unsafe { tensor.append_to(0..tensor.nbytes(), bytes) };
         });
     }
 
@@ -127,18 +125,11 @@ impl Claimed {
 
     /// Overwrites a host destination with a host value whose tensors have the same sizes.
     pub(crate) fn copy_from(&self, source: &Self) {
-        const STEP: usize = 256 << 10;
         assert!(self.on_host && self.is_destination() && source.on_host);
-        let mut bytes = vec![0; STEP.min(self.nbytes)];
+        let mut bounce = Vec::new();
         for (to, from) in self.value.tensors().zip(source.value.tensors()) {
-            for offset in (0..to.nbytes()).step_by(STEP) {
-                let bytes = &mut bytes[..STEP.min(to.nbytes() - offset)];
-                // SAFETY: both tensors are on the host, and claimed.
-                unsafe {
-                    from.gather(offset, bytes);
-                    to.scatter(offset, bytes);
-                }
-            }
+            // SAFETY: both tensors are on the host, and claimed.
+            unsafe { from.copy_into(0..to.nbytes(), (to, 0), &mut bounce) };
         }
     }
 }

@@ -1,6 +1,10 @@
 //! The public handle on a worker.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     Delivery, Handle, Publication, Receive,
@@ -15,6 +19,9 @@ use crate::{
     rendezvous::Step,
     value::{Claimed, Outgoing},
 };
+
+/// Of small sends with no wait between them, one in so many reads the link.
+const READ_EVERY: usize = 4;
 
 /// One end of any number of edges. Cheap to clone, and usable from any thread or runtime: it runs
 /// on threads of its own.
@@ -167,9 +174,18 @@ impl Worker {
         let connection = is_large.then(|| engine.state.connection_to(&key.dst().worker)).flatten();
         // A receive may be waiting for it already.
         connection.iter().for_each(|connection| connection.catch_up(engine));
-        let (started, frames) = engine.with_state(|state| state.send(self.step, key, value))?;
-        if let Some(connection) = connection.filter(|_| !started.slot.is_under_way()) {
-            connection.expect_request();
+        let (started, frames, in_a_row) =
+            engine.with_state(|state| state.send(self.step, key, value))?;
+        let awaits_request = is_large && !started.slot.is_under_way();
+        // A caller that only sends has to read too, or the control thread would compete with it.
+        let reads = !is_large && in_a_row.is_multiple_of(READ_EVERY);
+        if let (true, Frames::On(connection)) = (awaits_request || reads, &frames)
+            && let Some(connection) = connection.upgrade()
+        {
+            if reads {
+                connection.catch_up(engine);
+            }
+            connection.poll_soon(Instant::now());
         }
         Ok(Handle::new(engine.clone(), started, frames, OnDrop::CarryOn, done))
     }

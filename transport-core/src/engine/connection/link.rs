@@ -37,7 +37,7 @@ use crate::{
     engine::{Engine, state::Batch},
     park::PollMode,
     protocol::{Epoch, Journal, PeerId, ServeId, Slot, TaskId, Urgency},
-    transport::{DirectLink, Link},
+    transport::{DirectLink, Link, Outgoing},
 };
 
 mod task;
@@ -75,6 +75,7 @@ pub struct Connection {
     has_frames: AtomicBool,
     /// Bytes of streams that were written with no caller spinning, since one last began to.
     undrained: AtomicUsize,
+    sends_in_a_row: AtomicUsize,
     notifier: Arc<Notifier>,
     timer: PollTimer,
     /// Locked by the caller who sleeps on the link.
@@ -133,6 +134,7 @@ impl Connection {
             is_writing: AtomicBool::new(false),
             has_frames: AtomicBool::new(false),
             undrained: AtomicUsize::new(0),
+            sends_in_a_row: AtomicUsize::new(0),
             waker: notifier.clone().into(),
             notifier,
             timer,
@@ -214,14 +216,23 @@ impl Connection {
             return has_work;
         }
         let cx = &mut Context::from_waker(&self.waker);
+        // Callers or the timer come back for what is left, so a full link need not wake the task.
+        let is_polled = self.poll_mode.is_periodic() && !IS_CONTROL_THREAD.get();
         while let unsent @ [_, ..] = journal.unsent() {
-            match self.link.poll_send(cx, unsent) {
+            let sent = match self.direct().filter(|_| is_polled) {
+                Some(link) => link.send(None, Outgoing::frames(unsent)),
+                None => self.link.poll_send(cx, unsent),
+            };
+            match sent {
                 Poll::Ready(Ok(len @ 1..)) => journal.mark_sent(len),
                 Poll::Ready(ended) => {
                     self.fail(ended.err().unwrap_or_else(closed));
                     return false;
                 }
-                Poll::Pending => return false,
+                Poll::Pending => {
+                    self.poll_mode.hold_back_the_rest(is_polled);
+                    return false;
+                }
             }
         }
         if let Poll::Ready(Err(error)) = self.link.poll_flush(cx) {
@@ -232,10 +243,7 @@ impl Connection {
 
     /// Moves frames from the journal to the writer's `bytes`, and says whether that was all of them.
     pub fn take_frames(&self, journal: &mut Journal, bytes: &mut Vec<u8>) -> bool {
-        let unsent = journal.unsent();
-        let (len, is_all) = (unsent.len().min(MAX_TAKEN), unsent.len() <= MAX_TAKEN);
-        bytes.extend_from_slice(&unsent[..len]);
-        journal.mark_sent(len);
+        let is_all = journal.send_to(bytes, MAX_TAKEN);
         self.has_frames.store(!is_all, SeqCst);
         self.poll_mode.holds_back(true);
         is_all
@@ -357,16 +365,17 @@ impl Connection {
         self.timer.hurry(now);
     }
 
-    /// A value has been offered, and its receiver's request will need reading.
-    pub fn expect_request(&self) {
-        if self.poll_mode.is_periodic() {
-            self.poll_soon(Instant::now());
-        }
+    /// Under the worker's lock: counts a send, and says how many have come with no spin between them.
+    #[inline]
+    pub fn count_send(&self) -> usize {
+        let sends = self.sends_in_a_row.load(Relaxed).wrapping_add(1);
+        self.sends_in_a_row.store(sends, Relaxed);
+        sends
     }
 
     /// Reads what has come, unless another thread is doing so.
     pub fn catch_up(&self, engine: &Arc<Engine>) {
-        if let Some(reader) = self.reader.try_lock().filter(|reader| !reader.is_streaming()) {
+        if let Some(reader) = self.reader.try_lock() {
             self.read(engine, reader, false, None);
         }
     }
@@ -380,6 +389,7 @@ impl Connection {
     /// A caller starts to spin.
     #[inline]
     pub fn begin_spin(&self) {
+        self.sends_in_a_row.store(0, Relaxed);
         self.spinners.fetch_add(1, SeqCst);
     }
 

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 pub const SHORTEST: Duration = Duration::from_millis(2);
 const LONGEST: Duration = Duration::from_millis(8);
 /// How long a stream or an offer waits for a caller.
-const HURRIED: Duration = Duration::from_micros(400);
+const HURRIED: Duration = Duration::from_micros(500);
 const SHARE_OF_STREAK: u32 = 32;
 
 pub struct PollTimer {
@@ -36,11 +36,13 @@ struct Streak {
     began: Instant,
     set_at: Instant,
     length: Duration,
+    /// Whether it has been hurried while it still was from before.
+    is_hurried_again: bool,
 }
 
 impl Streak {
     fn new(now: Instant) -> Self {
-        Self { began: now, set_at: now, length: Duration::ZERO }
+        Self { began: now, set_at: now, length: Duration::ZERO, is_hurried_again: false }
     }
 
     fn is_hurried(&self, now: Instant) -> bool {
@@ -84,10 +86,17 @@ impl PollTimer {
     /// Has it expire in a moment, unless a caller pushes it back.
     pub fn hurry(&self, now: Instant) {
         let mut streak = self.streak.lock();
-        if !streak.is_hurried(now) {
+        streak.is_hurried_again = streak.is_hurried(now);
+        if !streak.is_hurried(now + HURRIED / 2) {
             (streak.set_at, streak.length) = (now, HURRIED);
             self.set(HURRIED);
         }
+    }
+
+    /// Whether a caller keeps hurrying it, and so keeps it from expiring.
+    pub fn is_hurried_again(&self, now: Instant) -> bool {
+        let streak = self.streak.lock();
+        streak.is_hurried_again && streak.is_hurried(now)
     }
 
     pub async fn expired(&self) {
@@ -97,10 +106,13 @@ impl PollTimer {
         }
     }
 
-    /// Pushes the timer back if it is half due, and says so. The caller must then flush in its place.
+    /// Pushes the timer back if it is half due or hurried, and says so. The caller must then flush in its place.
     #[inline]
     pub fn postpone(&self, now: Instant) -> bool {
-        let half_due = self.streak.try_lock().filter(|it| now >= it.set_at + it.length / 2);
+        let half_due = self
+            .streak
+            .try_lock()
+            .filter(|it| now >= it.set_at + it.length / 2 || it.length == HURRIED);
         half_due.map(|mut streak| self.set(streak.renew(now))).is_some()
     }
 

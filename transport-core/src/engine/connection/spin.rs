@@ -36,6 +36,10 @@ const LONGEST_DRAIN: Duration = Duration::from_millis(1);
 const SWITCH: Duration = Duration::from_nanos(1500);
 /// And one that takes this long has lost the core to long work, where parking would have won it back.
 const LOST_CORE: Duration = Duration::from_micros(400);
+/// The peer may have had it, or the host may have stalled. It takes so many such yields, each within
+/// this time of the last, to show that the cores are busy.
+const LOSSES: u32 = 3;
+const LOSSES_WITHIN: Duration = Duration::from_millis(20);
 /// Yields then stop for so many times what was lost, up to a limit.
 const NO_YIELD_FACTOR: u32 = 200;
 const NO_YIELD_LIMIT: Duration = Duration::from_secs(1);
@@ -57,6 +61,8 @@ pub struct SpinStats {
     overtime_paid_at: Option<Instant>,
     /// Spins in a row that ended just after another thread had the core.
     shared: u32,
+    /// Yields that have lost the core, and until when the next one counts with them.
+    losses: Option<(u32, Instant)>,
     no_yield_until: Option<Instant>,
 }
 
@@ -75,9 +81,26 @@ impl SpinStats {
     }
 
     fn record_yield(&mut self, at: Instant, away: Duration) {
-        if away >= LOST_CORE {
-            self.no_yield_until = Some(at + (away * NO_YIELD_FACTOR).min(NO_YIELD_LIMIT));
+        if away < LOST_CORE {
+            return;
         }
+        let count = 1 + self.losses.filter(|(_, until)| at < *until).map_or(0, |(count, _)| count);
+        let mut from = at + away;
+        if count >= LOSSES {
+            from = at + (away * NO_YIELD_FACTOR).min(NO_YIELD_LIMIT);
+            self.no_yield_until = Some(from);
+        }
+        self.losses = Some((count.min(LOSSES), from + LOSSES_WITHIN));
+    }
+
+    /// Two threads that yield to each other stay together, but one that wakes gets an idle core. With
+    /// none to be had, this is tried less and less often.
+    fn leave_shared_core(&self) -> bool {
+        let tries = self.shared.is_power_of_two();
+        if tries {
+            thread::sleep(Duration::from_micros(1));
+        }
+        tries
     }
 
     /// How much longer than usual a spin that begins now may last.
@@ -121,24 +144,19 @@ impl SpinStats {
         (budget, deadline): (Duration, Option<Instant>),
     ) {
         let started = Instant::now();
-        let mut now = started;
-        if self.shared.is_power_of_two() {
-            // Two threads that yield to each other stay together, but one that wakes gets an idle core.
-            thread::sleep(Duration::from_micros(1));
-            now = Instant::now();
-        }
+        let mut now = if self.leave_shared_core() { Instant::now() } else { started };
         connections.iter().for_each(|connection| connection.postpone_poll(engine, now));
         let (may_yield, overtime) = (!self.cores_are_busy(started), self.overtime(started));
         let (mut at_once, mut switched) = (self.shared > 0, false);
         let (mut quiet_since, mut written) = (started, 0);
         let mut patience =
             budget + drain_time(connections.iter().map(|it| it.take_undrained()).sum());
-        'spin: loop {
+        loop {
             let yields = may_yield && (at_once || now - quiet_since >= YIELD_AFTER);
+            let (yielded_at, mut away) = (now, Duration::ZERO);
             if yields {
                 thread::yield_now();
-                let away = now.elapsed();
-                self.record_yield(now, away);
+                away = now.elapsed();
                 switched = away >= SWITCH;
                 at_once &= switched;
             }
@@ -148,17 +166,28 @@ impl SpinStats {
                     has_streamed |= streamed.any();
                     written += streamed.written();
                 }
-                if !slot.is_quick() {
-                    break 'spin;
-                }
-                if has_streamed {
+                if has_streamed || !slot.is_quick() {
                     break;
                 }
                 std::hint::spin_loop();
             }
+            // A peer that shares the core takes long over its part of a stream, and is no rival.
+            let was_peer = has_streamed && away >= YIELD_AFTER && away < LONGEST_DRAIN;
+            if !was_peer {
+                self.record_yield(yielded_at, away);
+            }
+            if !slot.is_quick() {
+                break;
+            }
+            if was_peer {
+                self.shared = self.shared.wrapping_add(1);
+                self.leave_shared_core();
+            }
             now = Instant::now();
             if has_streamed {
                 (quiet_since, patience) = (now, patience.max(budget + drain_time(written)));
+            }
+            if now - started >= YIELD_AFTER {
                 connections.iter().for_each(|connection| connection.postpone_poll(engine, now));
             }
             let is_overdue = now - started >= budget.max(LONGEST_STREAMING)
@@ -278,12 +307,16 @@ mod tests {
     }
 
     #[test]
-    fn only_a_yield_that_loses_the_core_stops_yielding() {
-        let (mut stats, now) = (SpinStats::default(), Instant::now());
-        let mut stopped_for = |micros| {
+    fn only_yields_that_keep_losing_the_core_stop_yielding() {
+        let (mut stats, start) = (SpinStats::default(), Instant::now());
+        let mut stopped_for = |(millis, micros)| {
+            let now = start + Duration::from_millis(millis);
             stats.record_yield(now, Duration::from_micros(micros));
-            stats.no_yield_until.map(|until| (until - now).as_millis())
+            stats.no_yield_until.filter(|until| now < *until).map(|until| (until - now).as_millis())
         };
-        assert_eq!([30, 1000, 60_000].map(&mut stopped_for), [None, Some(200), Some(1000)]);
+        let apart = [(0, 30), (1, 30), (2, 30), (3, 1000), (100, 1000), (200, 1000)];
+        assert_eq!(apart.map(&mut stopped_for), [None; 6]);
+        let together = [(205, 1000), (210, 1000), (411, 60_000)];
+        assert_eq!(together.map(&mut stopped_for), [None, Some(200), Some(1000)]);
     }
 }

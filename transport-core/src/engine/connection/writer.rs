@@ -177,10 +177,7 @@ impl Writer {
         let (Some(link), Some(stream), Some(body)) = (connection.direct(), &mut self.stream, body)
         else {
             let sent = match connection.direct() {
-                Some(link) => {
-                    let outgoing = Outgoing { head, body: None, lend: false, tail: &[] };
-                    link.send(arm.then_some(cx), outgoing)
-                }
+                Some(link) => link.send(arm.then_some(cx), Outgoing::frames(head)),
                 None => connection.link().poll_send(cx, head),
             };
             let Some(len) = progress(sent)? else { return Ok(Wrote::Nothing) };

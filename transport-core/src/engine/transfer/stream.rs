@@ -18,18 +18,27 @@ use crate::{
 };
 
 /// Shorter runs are packed and unpacked by the engine: a link spends more on each than a copy does.
-const MIN_DIRECT_RUN: usize = 512;
+const MIN_DIRECT_RUN: usize = 2048;
 
 /// The error with which a stream ends if it is stopped, or is better left to a transfer.
 pub fn stopped() -> Error {
     Error::new(Code::Cancelled, "the stream was stopped")
 }
 
-static KNOBS: std::sync::LazyLock<[usize; 2]> = std::sync::LazyLock::new(|| {
-    ["SRUN", "DRUN"].map(|n| std::env::var(n).map_or(MIN_DIRECT_RUN, |it| it.parse().unwrap()))
-});
 fn region_of(claimed: Claimed) -> Region {
     Region::fenced(claimed, CancellationToken::new()).0
+}
+
+/// Whether the kernel can write to the start of a destination. A framework may call memory writable
+/// that is not, such as a file that is mapped read-only.
+fn starts_writable(region: &Region) -> bool {
+    let Some(run) = region.list_runs().next().filter(|run| run.len >= 8) else { return true };
+    let word = run.address().wrapping_add(run.address().align_offset(4));
+    let operation = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
+    let call = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: this adds zero, atomically, to a word of a destination that we hold. Nobody waits on that.
+    let result = unsafe { libc::syscall(libc::SYS_futex, word, call, 0, 0usize, word, operation) };
+    result >= 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }
 
 pub struct Source {
@@ -65,7 +74,7 @@ impl Source {
     }
 
     pub fn has_long_runs(&self) -> bool {
-        self.region.mean_run_len() >= KNOBS[0]
+        self.region.mean_run_len() >= MIN_DIRECT_RUN
     }
 
     /// This is the next chunk.
@@ -133,7 +142,9 @@ impl Sink {
         };
         let distinct = form.ties.distinct(&value);
         let region = region_of(Claimed::destination(distinct.clone()).ok()?);
-        let (filled, has_long_runs) = (0, region.mean_run_len() >= KNOBS[1]);
+        // A bulk path may report such memory, where a copy here would end the process.
+        (landing.is_none() || starts_writable(&region)).then_some(())?;
+        let (filled, has_long_runs) = (0, region.mean_run_len() >= MIN_DIRECT_RUN);
         Some(Self {
             id,
             send,

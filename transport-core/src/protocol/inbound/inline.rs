@@ -62,9 +62,12 @@ impl<'a> Held<'a> {
             && form.ties.is_empty()
             && Ties::of(out).is_empty()
             && Landing::is_clear(out);
-        let bytes = is_plain.then(|| self.pack())??;
-        destination.fill(&bytes);
-        Some(if borrowed { Backup::Bytes(bytes) } else { Backup::Copy(value.clone()) })
+        is_plain.then_some(())?;
+        if borrowed {
+            return self.pack().inspect(|bytes| destination.fill(bytes)).map(Backup::Bytes);
+        }
+        destination.copy_from(&Claimed::source(value.clone()).ok().filter(Claimed::on_host)?);
+        Some(Backup::Copy(value.clone()))
     }
 
     fn pack(&self) -> Option<Vec<u8>> {

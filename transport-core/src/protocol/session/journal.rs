@@ -4,6 +4,8 @@
 //! stopped, so no frame is lost or handled twice, and the rest of the protocol can forget that
 //! links fail.
 
+use std::collections::VecDeque;
+
 use crate::{
     Error, Result,
     protocol::wire::{Frame, Framing, MAX_FRAME},
@@ -14,14 +16,21 @@ const ACK_EVERY: u64 = 16 << 10;
 /// A peer that lets this much pile up loses its session.
 const MAX_UNACKNOWLEDGED: usize = 4 * MAX_FRAME;
 const IDLE_CAPACITY: usize = 256 << 10;
+/// A backlog is kept in segments of about this size, so that freeing its front moves no bytes.
+const SEGMENT: usize = 128 << 10;
+const MAX_SPARE: usize = 32;
 
 pub struct Journal {
     framing: Framing,
+    /// The frames that are kept: in full segments, which have `full_len` bytes, and then in `log`.
+    full: VecDeque<Vec<u8>>,
+    full_len: usize,
     log: Vec<u8>,
+    spare: Vec<Vec<u8>>,
     held: Vec<u8>,
-    /// The stream offset of `log[0]`.
+    /// The stream offset of the first byte that is kept.
     base: u64,
-    /// How much of `log` the link has taken.
+    /// How much of what is kept the link has taken.
     written: usize,
     received: u64,
     reported: u64,
@@ -29,8 +38,19 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(framing: Framing) -> Self {
-        let (log, held) = Default::default();
-        Self { framing, log, held, base: 0, written: 0, received: 0, reported: 0 }
+        let (full, log, spare, held) = Default::default();
+        Self {
+            framing,
+            full,
+            full_len: 0,
+            log,
+            spare,
+            held,
+            base: 0,
+            written: 0,
+            received: 0,
+            reported: 0,
+        }
     }
 
     #[inline]
@@ -52,7 +72,16 @@ impl Journal {
         payload: usize,
         tail: impl FnOnce(&mut Vec<u8>),
     ) -> Result<()> {
+        if self.log.len() >= SEGMENT {
+            self.full_len += self.log.len();
+            let next = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(SEGMENT));
+            self.full.push_back(std::mem::replace(&mut self.log, next));
+        }
         self.framing.append(&mut self.log, frame, payload, tail)
+    }
+
+    fn len(&self) -> usize {
+        self.full_len + self.log.len()
     }
 
     /// Keeps a frame that has no tail until the next write, where it goes last.
@@ -61,25 +90,52 @@ impl Journal {
         let _ = self.framing.append(&mut self.held, frame, 0, |_| {});
     }
 
-    /// What the link has yet to take. Held frames get their place in the stream now.
+    /// The front of what the link has yet to take. Held frames get their place in the stream now.
     #[inline]
     pub fn unsent(&mut self) -> &[u8] {
         if !self.held.is_empty() {
             self.log.append(&mut self.held);
         }
-        &self.log[self.written..]
+        let mut at = self.written;
+        if at >= self.full_len {
+            return &self.log[at - self.full_len..];
+        }
+        for segment in &self.full {
+            match at.checked_sub(segment.len()) {
+                Some(after) => at = after,
+                None => return &segment[at..],
+            }
+        }
+        &[]
     }
 
+    #[inline]
     pub fn mark_sent(&mut self, len: usize) {
-        self.written = self.log.len().min(self.written.saturating_add(len));
+        self.written = self.len().min(self.written.saturating_add(len));
+    }
+
+    /// Appends what is unsent to `bytes`, up to about `limit`, and says whether that was all.
+    pub fn send_to(&mut self, bytes: &mut Vec<u8>, limit: usize) -> bool {
+        let end = bytes.len().saturating_add(limit);
+        while let unsent @ [_, ..] = self.unsent() {
+            let len = unsent.len().min(end - bytes.len());
+            if len == 0 {
+                return false;
+            }
+            bytes.extend_from_slice(&unsent[..len]);
+            self.mark_sent(len);
+        }
+        true
     }
 
     /// Removes what is unsent, for a session that is never resumed.
     pub fn take_unsent(&mut self) -> Vec<u8> {
-        let unsent = self.unsent().to_vec();
+        let mut unsent = Vec::new();
         self.base += self.written as u64;
+        self.send_to(&mut unsent, usize::MAX);
+        self.full.clear();
         self.log.clear();
-        self.written = 0;
+        (self.full_len, self.written) = (0, 0);
         unsent
     }
 
@@ -91,17 +147,29 @@ impl Journal {
     pub fn acknowledge(&mut self, offset: u64) -> Result<()> {
         // A replayed acknowledgement may be older than the point of resumption.
         let done = self.position(offset.max(self.base), self.written)?;
-        // Moving the rest costs no more than writing what is freed did.
-        if done >= self.log.len() / 2 {
-            self.log.drain(..done);
-            (self.base, self.written) = (self.base + done as u64, self.written - done);
+        let mut freed = 0;
+        while self.full.front().is_some_and(|first| freed + first.len() <= done)
+            && let Some(mut segment) = self.full.pop_front()
+        {
+            freed += segment.len();
+            segment.clear();
+            if self.spare.len() < MAX_SPARE && segment.capacity() <= 4 * SEGMENT {
+                self.spare.push(segment);
+            }
         }
+        self.full_len -= freed;
+        // Moving the rest costs no more than writing what is freed did.
+        if self.full.is_empty() && done - freed >= self.log.len() / 2 {
+            self.log.drain(..done - freed);
+            freed = done;
+        }
+        (self.base, self.written) = (self.base + freed as u64, self.written - freed);
         Ok(())
     }
 
     /// Sends everything again from where the peer stopped.
     pub fn rewind(&mut self, offset: u64) -> Result<()> {
-        self.position(offset, self.log.len()).map(|position| self.written = position)
+        self.position(offset, self.len()).map(|position| self.written = position)
     }
 
     pub fn received(&self) -> u64 {
@@ -121,12 +189,40 @@ impl Journal {
     }
 
     pub fn is_overfull(&self) -> bool {
-        self.log.len() > MAX_UNACKNOWLEDGED
+        self.len() > MAX_UNACKNOWLEDGED
     }
 
     pub fn shrink(&mut self) {
-        if self.log.len() < IDLE_CAPACITY / 2 {
+        if self.len() < IDLE_CAPACITY / 2 {
+            self.spare = Vec::new();
             self.log.shrink_to(IDLE_CAPACITY);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::ids::Id;
+
+    #[test]
+    fn a_long_backlog_is_replayed_from_any_point_that_is_not_acknowledged() {
+        let (mut journal, mut all) = (Journal::new(Framing::Plain), Vec::new());
+        for number in 0..40u8 {
+            let frame = Frame::Body { id: Id::new(number.into()) };
+            let tail = |bytes: &mut Vec<u8>| bytes.extend(vec![number; 7001 * usize::from(number)]);
+            journal.push(&frame, tail).unwrap();
+            Framing::Plain.append(&mut all, &frame, 0, tail).unwrap();
+        }
+        for offset in (0..all.len()).step_by(333_333).chain([all.len()]) {
+            let mut sent = Vec::new();
+            journal.rewind(offset as u64).unwrap();
+            while !journal.send_to(&mut sent, 50_000) {}
+            assert!(sent == all[offset..], "from {offset}");
+            journal.acknowledge(offset as u64).unwrap();
+            assert!(journal.len() <= sent.len() + 3 * SEGMENT);
+        }
+        assert_eq!(journal.len(), 0);
+        assert!(journal.rewind(0).is_err());
     }
 }

@@ -169,8 +169,8 @@ impl Star {
 }
 
 fn take_unsent(journal: &mut Journal) -> Vec<u8> {
-    let bytes = journal.unsent().to_vec();
-    journal.mark_sent(bytes.len());
+    let mut bytes = Vec::new();
+    journal.send_to(&mut bytes, usize::MAX);
     bytes
 }
 

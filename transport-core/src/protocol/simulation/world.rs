@@ -143,8 +143,7 @@ impl World {
         machine.flush(|peer, journal, urgency| {
             let (link, side) = Self::link_to(links, open_ends, worker, peer);
             links[link].ends[side].has_streams |= urgency == Urgency::Streams;
-            links[link].ends[1 - side].incoming.extend(journal.unsent());
-            journal.mark_sent(usize::MAX);
+            journal.send_to(&mut links[link].ends[1 - side].incoming, usize::MAX);
         });
         for action in machine.take_actions() {
             let find = |id| tasks.iter().position(|it| (it.0, it.1.id()) == (worker, id));

@@ -81,14 +81,15 @@ impl Connection {
         }
     }
 
-    fn has_spinners(&self) -> bool {
-        self.spinners.load(SeqCst) > 0
+    /// Whether callers are polling the link: by spinning, or between one send and the next.
+    fn has_pollers(&self) -> bool {
+        self.spinners.load(SeqCst) > 0 || self.timer.is_hurried_again(Instant::now())
     }
 
     /// Reads and writes until the link has to be waited for, or callers take over. Says whether it is
     /// to be polled on the timer.
     async fn take_turn(&self, engine: &Arc<Engine>) -> bool {
-        if self.has_spinners() {
+        if self.has_pollers() {
             self.poll_mode.record_spin_hit();
         }
         let (periodic, was_periodic) = self.poll_mode.begin_turn();
@@ -99,7 +100,7 @@ impl Connection {
         let mut batch = Batch::default();
         batch.feed(engine, |state| state.machine(Instant::now()).mark_unflushed(self.peer));
         batch.run_but_for_writing(engine, self);
-        if periodic && self.has_spinners() {
+        if periodic && self.has_pollers() {
             return true;
         }
         let patience = STREAM_SPIN.min(engine.config.settings.spin);
@@ -119,7 +120,7 @@ impl Connection {
                 break;
             }
             tokio::task::yield_now().await;
-            if periodic || self.poll_mode.has_spin_hit() || self.has_spinners() {
+            if periodic || self.poll_mode.has_spin_hit() || self.has_pollers() {
                 self.waker.wake_by_ref();
                 break;
             }
