@@ -303,9 +303,12 @@ impl Region {
 
     /// Packs its bytes, which are in host memory, onto the end of `bytes`.
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
-        let start = bytes.len();
-        bytes.resize(start + self.len(), 0);
-        self.copy_to(&mut bytes[start..]);
+        assert!(self.is_host());
+        bytes.reserve(self.len());
+        for (member, range) in self.members(true) {
+            // SAFETY: the tensor is on the host and claimed, and `range` lies within it.
+            unsafe { member.tensor.append_to(range, bytes) };
+        }
     }
 
     /// Overwrites its bytes with `bytes`.

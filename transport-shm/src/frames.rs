@@ -22,12 +22,14 @@ use tokio::io::{Interest, unix::AsyncFd};
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::{
     Buffer, Error, Region, Result,
-    transport::{
-        DirectLink, Link, MemoryManager, Outgoing, copy_racy, copy_streaming, finish_streaming,
-    },
+    transport::{DirectLink, Link, MemoryManager, Outgoing, copy_racy},
 };
 
-use crate::{broken, bulk::Bulk, stores::Stores};
+use crate::{
+    broken,
+    bulk::Bulk,
+    stores::{Copy, Stores},
+};
 
 const CAPACITY: usize = 512 << 10;
 /// Each side tells the other of its progress after this much, so that both copy at once.
@@ -89,7 +91,8 @@ pub(crate) struct FrameRings {
     peer_read: AtomicU64,
     /// What our `Read` says, which is up to a piece behind.
     published_read: AtomicU64,
-    stores: Stores,
+    /// For our ring, and for the destinations of streams.
+    stores: [Stores; 2],
     /// The peer's counts of waits that we have already notified it of.
     notified_for_bytes: AtomicU64,
     notified_for_room: AtomicU64,
@@ -135,7 +138,7 @@ impl FrameRings {
             read,
             peer_read,
             published_read: AtomicU64::new(0),
-            stores: Stores::default(),
+            stores: Default::default(),
             notified_for_bytes,
             notified_for_room,
             sleepers,
@@ -195,14 +198,10 @@ impl FrameRings {
             let piece =
                 Some(done.clamp(FIRST_PIECE, PIECE)).filter(|it| it + FIRST_PIECE / 2 < left);
             let piece = piece.unwrap_or(left);
-            self.stores.write(piece, |streams| {
-                let copy = if streams { copy_streaming } else { copy_racy };
+            self.stores[0].write(piece, |copy| {
                 for stretch in self.ours.stretches(start + done as u64, piece) {
                     // SAFETY: the stretch lies in our own ring, and the run is the caller's promise.
                     runs.cover(stretch, |run, ring, len| unsafe { copy(run, ring, len) });
-                }
-                if streams {
-                    finish_streaming();
                 }
             });
             done += piece;
@@ -218,7 +217,12 @@ impl FrameRings {
     /// # Safety
     /// Each run must be writable.
     #[inline]
-    unsafe fn read(&self, runs: impl Iterator<Item = Stretch>, len: usize) -> Poll<Result<usize>> {
+    unsafe fn read(
+        &self,
+        runs: impl Iterator<Item = Stretch>,
+        len: usize,
+        stores: Option<&Stores>,
+    ) -> Poll<Result<usize>> {
         let (start, mut runs, mut done) = (self.read.load(Relaxed), Cursor::new(runs), 0);
         let len = match self.theirs.word(Word::Written).load(Relaxed).wrapping_sub(start) {
             0 => {
@@ -231,10 +235,16 @@ impl FrameRings {
         fence(Acquire);
         while done < len {
             let piece = PIECE.min(len - done);
-            for stretch in self.theirs.stretches(start + done as u64, piece) {
-                // SAFETY: the stretch lies in the peer's ring, and the run is the caller's promise.
-                // Frames are parsed from this copy only, so the peer cannot change them under us.
-                runs.cover(stretch, |run, ring, len| unsafe { copy_racy(ring, run, len) });
+            let mut fill = |copy: Copy| {
+                for stretch in self.theirs.stretches(start + done as u64, piece) {
+                    // SAFETY: the stretch lies in the peer's ring, and the run is the caller's promise.
+                    // Frames are parsed from this copy only, so the peer cannot change them under us.
+                    runs.cover(stretch, |run, ring, len| unsafe { copy(ring, run, len) });
+                }
+            };
+            match stores {
+                Some(stores) => stores.write(piece, fill),
+                None => fill(copy_racy),
             }
             done += piece;
             // A writer that has no room has left us far more than a piece to read.
@@ -267,7 +277,9 @@ impl FrameRings {
     #[inline]
     fn try_recv(&self, buffer: &mut [u8]) -> Poll<Result<usize>> {
         // SAFETY: `buffer` is ours to write.
-        unsafe { self.read(std::iter::once((buffer.as_mut_ptr(), buffer.len())), buffer.len()) }
+        unsafe {
+            self.read(std::iter::once((buffer.as_mut_ptr(), buffer.len())), buffer.len(), None)
+        }
     }
 }
 
@@ -331,7 +343,7 @@ impl DirectLink for FrameRings {
         assert!(body.is_writable());
         let runs = stretches_of(body).chain([(rest.as_mut_ptr(), rest.len())]);
         // SAFETY: the region and the slice are ours to write.
-        unsafe { self.read(runs, body.len() + rest.len()) }
+        unsafe { self.read(runs, body.len() + rest.len(), Some(&self.stores[1])) }
     }
 }
 
@@ -355,7 +367,7 @@ impl Link for FrameRings {
     }
 
     fn max_streamed(&self) -> usize {
-        std::env::var("MAXS").map_or(MAX_STREAMED, |it| it.parse::<usize>().unwrap() << 10)
+        MAX_STREAMED
     }
 
     fn direct(&self) -> Option<&dyn DirectLink> {

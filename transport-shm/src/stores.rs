@@ -1,20 +1,26 @@
-//! Choosing how to write a ring.
+//! Choosing between ordinary stores and streaming ones, which bypass the cache.
 //!
-//! Between cores that share a cache, ordinary stores are twice as fast as streaming ones. Between
-//! those that do not, each line has to be taken back from the reader, and going through memory is
-//! twice as fast. A virtual machine is not told which it has, and that changes. So both are timed.
+//! Between cores that share a cache, ordinary stores to a ring are twice as fast. Between those that
+//! do not, each line has to be taken back from the reader, and going through memory is twice as fast.
+//! A virtual machine is not told which it has, and that changes. Nor is it known whether a destination
+//! is in the cache. So both kinds are timed.
 
 use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::Instant,
 };
 
+use transport_core::transport::{copy_racy, copy_streaming, finish_streaming};
+
+/// From, to, and how many bytes.
+pub(crate) type Copy = unsafe fn(*const u8, *mut u8, usize);
+
 /// Shorter pieces say too little, and take ordinary stores.
 const MIN_TIMED: usize = 8 << 10;
 /// One piece in so many takes the kind of store that is behind.
 const TRY_OTHER_EVERY: u32 = 32;
 
-/// Only the ring's one writer uses it.
+/// One thread at a time uses it.
 #[derive(Default)]
 pub(crate) struct Stores {
     /// Recent nanoseconds for 64 KiB, with ordinary stores and with streaming ones.
@@ -23,15 +29,18 @@ pub(crate) struct Stores {
 }
 
 impl Stores {
-    /// Calls `write`, which writes `len` bytes, with whether it is to use streaming stores.
+    /// Calls `write`, which writes `len` bytes, with the function that it is to use.
     #[inline]
-    pub(crate) fn write(&self, len: usize, write: impl FnOnce(bool)) {
+    pub(crate) fn write(&self, len: usize, write: impl FnOnce(Copy)) {
         if len < MIN_TIMED {
-            return write(false);
+            return write(copy_racy);
         }
         let (streams, began) = (self.choose(), Instant::now());
-        write(streams);
-        let nanoseconds = began.elapsed().as_nanos() * (64 << 10) / len as u128;
+        write(if streams { copy_streaming } else { copy_racy });
+        if streams {
+            finish_streaming();
+        }
+        let nanoseconds = began.elapsed().subsec_nanos() as usize * (64 << 10) / len;
         self.record(streams, nanoseconds.try_into().unwrap_or(u32::MAX));
     }
 
@@ -39,7 +48,7 @@ impl Stores {
         let pieces = self.pieces.load(Relaxed).wrapping_add(1);
         self.pieces.store(pieces, Relaxed);
         let [ordinary, streaming] = self.costs.each_ref().map(|it| u64::from(it.load(Relaxed)));
-        // On a tie, the reader is better off with the lines in a cache.
+        // On a tie, whoever reads next is better off with the lines in a cache.
         (streaming * 5 < ordinary * 4) != pieces.is_multiple_of(TRY_OTHER_EVERY)
     }
 

@@ -44,7 +44,7 @@ mod task;
 
 /// How long a call that is not waiting writes a stream: in all, and while the link is full.
 const WRITE_LIMIT: Duration = Duration::from_micros(250);
-const FULL_LIMIT: Duration = Duration::from_micros(15);
+const FULL_LIMIT: Duration = Duration::from_micros(40);
 /// The most frames that the writer takes under the worker's lock at a time.
 const MAX_TAKEN: usize = 128 << 10;
 
@@ -315,24 +315,30 @@ impl Connection {
     /// The writer has new work. This does what takes only a moment, and leaves the rest to a caller
     /// that is spinning, or else to the task.
     pub fn start_writing(&self, engine: &Arc<Engine>) {
-        let (mut began, mut moved_at) = (None, None);
-        loop {
-            let wrote = self.write_more(engine, self.writer.lock(), false);
-            if wrote == Wrote::All || self.spinners.load(SeqCst) > 0 {
-                return;
+        let mut wrote = self.write_more(engine, self.writer.lock(), false);
+        if wrote == Wrote::All || self.spinners.load(SeqCst) > 0 {
+            return;
+        }
+        if IS_CONTROL_THREAD.get() {
+            return self.waker.wake_by_ref();
+        }
+        let (began, has_moved) = (Instant::now(), wrote != Wrote::Nothing);
+        let (mut now, mut moved_at) = (began, began);
+        self.spinners.fetch_add(1, SeqCst);
+        while has_moved && now < moved_at + FULL_LIMIT && now < began + WRITE_LIMIT {
+            match wrote {
+                Wrote::All => break,
+                Wrote::Some(len) => _ = self.undrained.fetch_add(len, Relaxed),
+                // A stream may be waiting for a frame, or the peer for room to write.
+                Wrote::Nothing => self.catch_up(engine),
             }
-            if IS_CONTROL_THREAD.get() {
-                return self.waker.wake_by_ref();
-            }
-            let now = Instant::now();
-            if let Wrote::Some(len) = wrote {
-                self.undrained.fetch_add(len, Relaxed);
-                moved_at = Some(now);
-            }
-            let is_full = now >= *moved_at.get_or_insert(now) + FULL_LIMIT;
-            if is_full || now >= *began.get_or_insert(now) + WRITE_LIMIT {
-                return self.poll_soon(now);
-            }
+            wrote = self.write_more(engine, self.writer.lock(), false);
+            now = Instant::now();
+            moved_at = if wrote == Wrote::Nothing { moved_at } else { now };
+        }
+        self.spinners.fetch_sub(1, SeqCst);
+        if self.is_writing() {
+            self.poll_soon(now);
         }
     }
 
@@ -361,8 +367,10 @@ impl Connection {
 impl Connection {
     /// Has the task poll in a moment, unless a caller comes to spin first.
     pub fn poll_soon(&self, now: Instant) {
-        self.poll_mode.record_parking();
-        self.timer.hurry(now);
+        // Only a task that polls periodically is sure to come by itself.
+        if self.timer.hurry(now, self.poll_mode.is_periodic()) {
+            self.poll_mode.record_parking();
+        }
     }
 
     /// Under the worker's lock: counts a send, and says how many have come with no spin between them.

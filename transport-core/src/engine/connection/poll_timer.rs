@@ -38,11 +38,21 @@ struct Streak {
     length: Duration,
     /// Whether it has been hurried while it still was from before.
     is_hurried_again: bool,
+    /// When a caller last asked for hurry, until one spins, and whether that came soon after.
+    asked_at: Option<Instant>,
+    came_back: bool,
 }
 
 impl Streak {
     fn new(now: Instant) -> Self {
-        Self { began: now, set_at: now, length: Duration::ZERO, is_hurried_again: false }
+        Self {
+            began: now,
+            set_at: now,
+            length: Duration::ZERO,
+            is_hurried_again: false,
+            asked_at: None,
+            came_back: false,
+        }
     }
 
     fn is_hurried(&self, now: Instant) -> bool {
@@ -83,14 +93,20 @@ impl PollTimer {
         }
     }
 
-    /// Has it expire in a moment, unless a caller pushes it back.
-    pub fn hurry(&self, now: Instant) {
+    /// Has it expire in a moment, unless a caller pushes it back, and says whether it did. If it `may_skip`,
+    /// it leaves that where the last caller who asked came straight back to spin.
+    pub fn hurry(&self, now: Instant, may_skip: bool) -> bool {
         let mut streak = self.streak.lock();
+        streak.asked_at = Some(now);
+        if std::mem::take(&mut streak.came_back) && may_skip {
+            return false;
+        }
         streak.is_hurried_again = streak.is_hurried(now);
         if !streak.is_hurried(now + HURRIED / 2) {
             (streak.set_at, streak.length) = (now, HURRIED);
             self.set(HURRIED);
         }
+        true
     }
 
     /// Whether a caller keeps hurrying it, and so keeps it from expiring.
@@ -109,11 +125,15 @@ impl PollTimer {
     /// Pushes the timer back if it is half due or hurried, and says so. The caller must then flush in its place.
     #[inline]
     pub fn postpone(&self, now: Instant) -> bool {
-        let half_due = self
-            .streak
-            .try_lock()
-            .filter(|it| now >= it.set_at + it.length / 2 || it.length == HURRIED);
-        half_due.map(|mut streak| self.set(streak.renew(now))).is_some()
+        let Some(mut streak) = self.streak.try_lock() else { return false };
+        if let Some(asked_at) = streak.asked_at.take() {
+            streak.came_back = now < asked_at + HURRIED;
+        }
+        let is_due = now >= streak.set_at + streak.length / 2 || streak.length == HURRIED;
+        if is_due {
+            self.set(streak.renew(now));
+        }
+        is_due
     }
 
     fn set(&self, length: Duration) {

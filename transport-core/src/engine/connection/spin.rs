@@ -33,7 +33,7 @@ const LONGEST_STREAMING: Duration = Duration::from_millis(4);
 const DRAIN_PER_KIB: Duration = Duration::from_nanos(400);
 const LONGEST_DRAIN: Duration = Duration::from_millis(1);
 /// A yield that takes this long has let another thread run.
-const SWITCH: Duration = Duration::from_nanos(1500);
+const SWITCH: Duration = Duration::from_nanos(3500);
 /// And one that takes this long has lost the core to long work, where parking would have won it back.
 const LOST_CORE: Duration = Duration::from_micros(400);
 /// The peer may have had it, or the host may have stalled. It takes so many such yields, each within
@@ -155,8 +155,9 @@ impl SpinStats {
             let yields = may_yield && (at_once || now - quiet_since >= YIELD_AFTER);
             let (yielded_at, mut away) = (now, Duration::ZERO);
             if yields {
+                let before = Instant::now();
                 thread::yield_now();
-                away = now.elapsed();
+                away = before.elapsed();
                 switched = away >= SWITCH;
                 at_once &= switched;
             }

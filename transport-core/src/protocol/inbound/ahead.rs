@@ -21,6 +21,9 @@ impl Inbound {
             }
             let in_line = queue.waiters(Some(peer)).zip(queue.queued(peer)).take(WINDOW);
             for (receive, arrival) in in_line {
+                if self.arrivals[arrival].comes_with_frames() {
+                    continue;
+                }
                 let can_stream = self.receives[receive].target().can_stream();
                 if !ask(cx, &mut self.arrivals, arrival, can_stream) {
                     break;

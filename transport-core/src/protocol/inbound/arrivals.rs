@@ -245,6 +245,10 @@ impl Arrival {
         }
     }
 
+    pub fn awaits_body(&self, len: usize) -> bool {
+        matches!(&self.body, Body::Requested(form) if form.nbytes() == len)
+    }
+
     pub fn awaits_stream(&self) -> bool {
         matches!((&self.body, self.stream), (Body::Bulk(..), Stream::Requested(_)))
     }

@@ -159,6 +159,15 @@ impl Inbound {
         if damaged {
             arrival.mark_damaged();
         }
+        if let Some(taker) =
+            arrival.taker().filter(|_| !damaged && arrival.awaits_body(bytes.len()))
+            && let Some(next) =
+                self.receives.get(taker).and_then(|it| it.fill_with_body(bytes, cx.env.settings()))
+        {
+            self.step(cx, taker, Some(next));
+            self.match_pending(cx);
+            return Ok(());
+        }
         match (arrival.fill(&mut cx.env, bytes)?, arrival.taker()) {
             (Err(error), _) => self.lose_arrival(cx, id, error),
             (Ok(()), Some(taker)) if damaged => self.fail_receive(cx, taker, mismatch("the value")),

@@ -144,6 +144,22 @@ impl Receive {
         settings: &Settings,
     ) -> Option<(Value, Option<Backup>)> {
         let State::Waiting = self.state else { return None };
+        self.fill(form, bytes, settings)
+    }
+
+    /// Likewise, from the frame with the bytes that it has asked for.
+    pub fn fill_with_body(&self, bytes: &[u8], settings: &Settings) -> Option<Next> {
+        let State::Taking(taking) = &self.state else { return None };
+        taking.fill_with(|form| self.fill(form, bytes, settings))
+    }
+
+    #[inline]
+    fn fill(
+        &self,
+        form: &Form,
+        bytes: &[u8],
+        settings: &Settings,
+    ) -> Option<(Value, Option<Backup>)> {
         let value = self.target.fill_at_once(form, bytes, settings)?;
         let is_awaited = self.operation.slot().is_some_and(|slot| slot.is_awaited());
         let needs_backup = self.target.nbytes().is_some() && !is_awaited;

@@ -228,8 +228,7 @@ impl Taking {
         (id, operation, target): (ReceiveId, &Operation, &Target),
         arrival: &mut Arrival,
     ) -> Option<ReceiveJob> {
-        let is_waiting = matches!((self.stage, &self.goal), (Stage::Idle, Goal::Succeed));
-        (is_waiting && arrival.awaits_stream()).then_some(())?;
+        (self.awaits_bytes() && arrival.awaits_stream()).then_some(())?;
         arrival.set_stream(Stream::Begun);
         let job = self.job(cx, (operation, target), arrival, Source::Link(self.peer), false);
         transfers.start_stream(job.id, (id, self.peer));
@@ -265,6 +264,19 @@ impl Taking {
             slot: operation.slot().cloned(),
             span: operation.span().clone(),
         }
+    }
+
+    /// Succeeds with what `fill` gives, if it is only waiting for the bytes of a small value.
+    pub fn fill_with(
+        &self,
+        fill: impl FnOnce(&Form) -> Option<(Value, Option<Backup>)>,
+    ) -> Option<Next> {
+        let (value, backup) = self.awaits_bytes().then(|| fill(&self.form))??;
+        Some(self.succeed(value, backup, Via::Frames, None))
+    }
+
+    fn awaits_bytes(&self) -> bool {
+        matches!((self.stage, &self.goal), (Stage::Idle, Goal::Succeed))
     }
 
     fn succeed(
