@@ -33,10 +33,10 @@ use crate::{
 const MAX_COPIED: usize = 2 << 20;
 const MAX_LENT: usize = 16 << 20;
 /// Lending pays from these sizes on, of a value and of its runs.
-const LEND_FROM: usize = 256 << 10;
+const LEND_FROM: usize = 512 << 10;
 const LEND_RUNS_FROM: usize = 4096;
-/// The end of a value is copied. Reading that hides the round trip that confirms the rest.
-const COPIED_END: usize = 64 << 10;
+/// The end of a value is copied. Reading that hides some of the round trip that confirms the rest.
+const COPIED_END: usize = 16 << 10;
 
 type Watch = Option<AsyncFd<Arc<TcpStream>>>;
 
@@ -52,7 +52,6 @@ pub(crate) struct FrameSocket {
     readable: Mutex<Watch>,
     sending: Mutex<Sending>,
     lends: bool,
-    knobs: [usize; 2],
     bulk: Handle,
     lanes: Arc<Lanes>,
     detail: String,
@@ -66,7 +65,6 @@ impl FrameSocket {
             readable: Mutex::default(),
             sending: Mutex::new(Sending { writable: None, pipe: Pipe::new(lends) }),
             lends,
-            knobs: [crate::knob("LEND_FROM", LEND_FROM), crate::knob("COPIED_END", COPIED_END)],
             bulk: Handle::current(),
             lanes,
             detail,
@@ -181,8 +179,8 @@ impl DirectLink for FrameSocket {
     }
 
     fn worth_lending(&self, source: &Region) -> usize {
-        let pays = source.len() >= self.knobs[0] && source.mean_run_len() >= LEND_RUNS_FROM;
-        if self.lends && pays { source.len() - self.knobs[1] } else { 0 }
+        let pays = source.len() >= LEND_FROM && source.mean_run_len() >= LEND_RUNS_FROM;
+        if self.lends && pays { source.len() - COPIED_END } else { 0 }
     }
 }
 
@@ -215,7 +213,7 @@ impl Link for FrameSocket {
     }
 
     fn max_streamed(&self) -> usize {
-        if self.lends { crate::knob("MAXS", MAX_LENT) } else { MAX_COPIED }
+        if self.lends { MAX_LENT } else { MAX_COPIED }
     }
 
     fn direct(&self) -> Option<&dyn DirectLink> {

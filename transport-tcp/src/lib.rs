@@ -42,9 +42,6 @@ use self::{frames::FrameSocket, lanes::Lanes, splice::SpliceMode};
 const MAX_LANES: usize = 64;
 /// Frames wait behind no more of a stream than this, and what is on the wire.
 const MAX_UNSENT: u32 = 512 << 10;
-fn knob(n: &str, d: usize) -> usize {
-    std::env::var(n).map_or(d, |it| it.parse::<usize>().unwrap() << 10)
-}
 
 /// The transport named `tcp`.
 #[derive(Debug)]
@@ -107,8 +104,7 @@ impl Transport for Tcp {
         let mut lanes = pairing.sockets(count + 1).await?;
         lanes.iter().for_each(|socket| tune(socket, pairing));
         let frames = lanes.remove(0);
-        let _ =
-            SockRef::from(&frames).set_tcp_notsent_lowat(knob("LOWAT", MAX_UNSENT as usize) as u32);
+        let _ = SockRef::from(&frames).set_tcp_notsent_lowat(MAX_UNSENT);
         #[cfg(feature = "tls")]
         if pairing.encrypt() {
             return tls::secure(self.identity.get()?, pairing, frames, lanes).await;
