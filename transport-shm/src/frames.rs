@@ -275,6 +275,13 @@ impl FrameRings {
     }
 
     #[inline]
+    fn send_frames(&self, cx: Option<&mut Context<'_>>, frames: &[u8]) -> Poll<Result<usize>> {
+        // SAFETY: `frames` is ours to read.
+        let write = || unsafe { self.write(std::iter::once(stretch_of(frames)), frames.len()) };
+        self.or_wait_for_room(cx, write)
+    }
+
+    #[inline]
     fn try_recv(&self, buffer: &mut [u8]) -> Poll<Result<usize>> {
         // SAFETY: `buffer` is ours to write.
         unsafe {
@@ -330,10 +337,11 @@ impl<I: Iterator<Item = Stretch>> Cursor<I> {
 impl DirectLink for FrameRings {
     fn send(&self, cx: Option<&mut Context<'_>>, outgoing: Outgoing<'_>) -> Poll<Result<usize>> {
         let Outgoing { head, body, tail, .. } = outgoing;
-        let len = head.len() + body.map_or(0, Region::len) + tail.len();
+        let Some(body) = body else { return self.send_frames(cx, head) };
+        let len = head.len() + body.len() + tail.len();
         self.or_wait_for_room(cx, || {
-            let body = body.into_iter().flat_map(stretches_of);
-            let runs = [stretch_of(head)].into_iter().chain(body).chain([stretch_of(tail)]);
+            let runs =
+                [stretch_of(head)].into_iter().chain(stretches_of(body)).chain([stretch_of(tail)]);
             // SAFETY: the slices and the region are ours to read.
             unsafe { self.write(runs, len) }
         })
@@ -349,9 +357,7 @@ impl DirectLink for FrameRings {
 
 impl Link for FrameRings {
     fn poll_send(&self, cx: &mut Context<'_>, frames: &[u8]) -> Poll<Result<usize>> {
-        // SAFETY: `frames` is ours to read.
-        let write = || unsafe { self.write(std::iter::once(stretch_of(frames)), frames.len()) };
-        self.or_wait_for_room(Some(cx), write)
+        self.send_frames(Some(cx), frames)
     }
 
     fn poll_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {

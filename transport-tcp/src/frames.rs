@@ -9,6 +9,7 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -37,6 +38,8 @@ const LEND_FROM: usize = 512 << 10;
 const LEND_RUNS_FROM: usize = 4096;
 /// The end of a value is copied. Reading that hides some of the round trip that confirms the rest.
 const COPIED_END: usize = 16 << 10;
+/// A pipe costs two descriptors and some of the user's quota, so it is closed after a rest this long.
+const PIPE_REST: Duration = Duration::from_millis(500);
 
 type Watch = Option<AsyncFd<Arc<TcpStream>>>;
 
@@ -50,7 +53,7 @@ struct Sending {
 pub(crate) struct FrameSocket {
     socket: Arc<TcpStream>,
     readable: Mutex<Watch>,
-    sending: Mutex<Sending>,
+    sending: Arc<Mutex<Sending>>,
     lends: bool,
     bulk: Handle,
     lanes: Arc<Lanes>,
@@ -63,7 +66,7 @@ impl FrameSocket {
         Self {
             socket: Arc::new(socket),
             readable: Mutex::default(),
-            sending: Mutex::new(Sending { writable: None, pipe: Pipe::new(lends) }),
+            sending: Arc::new(Mutex::new(Sending { writable: None, pipe: Pipe::new(lends) })),
             lends,
             bulk: Handle::current(),
             lanes,
@@ -111,6 +114,26 @@ impl FrameSocket {
             pipe.splice_quietly(&self.socket)?;
         }
         Ok(())
+    }
+
+    fn lend(&self, pipe: &mut Pipe, body: &Region) -> Option<usize> {
+        let (was_open, lent) = (pipe.is_open(), pipe.lend(body));
+        if pipe.is_open() && !was_open {
+            let sending = Arc::downgrade(&self.sending);
+            let stays_open = move || {
+                sending.upgrade().is_some_and(|sending| {
+                    let pipe = &mut sending.lock().pipe;
+                    pipe.close_if_idle();
+                    pipe.is_open()
+                })
+            };
+            self.bulk.spawn(async move {
+                while stays_open() {
+                    tokio::time::sleep(PIPE_REST).await;
+                }
+            });
+        }
+        lent
     }
 
     fn write_around(&self, head: &[u8], body: &Region, tail: &[u8]) -> io::Result<usize> {
@@ -161,7 +184,7 @@ impl DirectLink for FrameSocket {
         self.poll_write(cx, |pipe| match body {
             None => self.write(head, SendFlags::empty()),
             Some(_) if lend && !head.is_empty() => self.write(head, SendFlags::MORE),
-            Some(body) => match lend.then(|| pipe.lend(body)).flatten() {
+            Some(body) => match lend.then(|| self.lend(pipe, body)).flatten() {
                 // What stays in the pipe goes with the next call, and so does any error.
                 Some(lent) => self.empty(pipe).map_or(Ok(lent), |()| Ok(lent)),
                 None => self.write_around(head, body, tail),

@@ -20,11 +20,12 @@ pub(crate) struct Pipe {
     /// Made on first use: the end to read, and the end to write.
     ends: Option<(OwnedFd, OwnedFd)>,
     len: usize,
+    was_used: bool,
 }
 
 impl Pipe {
     pub(crate) fn new(is_usable: bool) -> Self {
-        Self { is_usable, ends: None, len: 0 }
+        Self { is_usable, ends: None, len: 0, was_used: false }
     }
 
     pub(crate) fn is_usable(&self) -> bool {
@@ -34,6 +35,17 @@ impl Pipe {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.ends.is_some()
+    }
+
+    /// Closes it, unless it holds pages or has been given some since the last call.
+    pub(crate) fn close_if_idle(&mut self) {
+        if !std::mem::take(&mut self.was_used) && self.is_empty() {
+            self.ends = None;
+        }
     }
 
     /// Puts references to the front of `src`'s pages in the empty pipe. `None` if that cannot be
@@ -53,6 +65,7 @@ impl Pipe {
             libc::vmsplice(pipe.as_raw_fd(), iovecs.as_ptr(), iovecs.len(), libc::SPLICE_F_NONBLOCK)
         };
         self.len = checked(lent).ok().filter(|&len| len > 0)?;
+        self.was_used = true;
         Some(self.len)
     }
 
@@ -101,6 +114,24 @@ mod tests {
     use transport_core::{DType, Tensor};
 
     use super::*;
+
+    #[test]
+    fn a_pipe_is_closed_only_when_it_is_empty_and_unused() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let source = Region::source(Tensor::zeros(DType::U8, &[8192]).unwrap()).unwrap();
+        let mut pipe = Pipe::new(true);
+        pipe.lend(&source).unwrap();
+        (0..3).for_each(|_| pipe.close_if_idle());
+        assert_eq!(pipe.splice_quietly(&socket).unwrap(), 8192);
+        pipe.lend(&source).unwrap();
+        assert_eq!(pipe.splice_quietly(&socket).unwrap(), 8192);
+        pipe.close_if_idle();
+        assert!(pipe.is_open());
+        pipe.close_if_idle();
+        assert!(!pipe.is_open());
+        assert_eq!(pipe.lend(&source), Some(8192));
+    }
 
     #[test]
     fn splicing_quietly_to_a_closed_socket_raises_no_signal() {

@@ -5,12 +5,10 @@ use std::{
     task::{Context, Poll},
 };
 
-use integration_tests::data::bulk_worker;
-use integration_tests::data::{assert_pattern, bytes};
+use integration_tests::data::{assert_pattern, bulk_worker, bytes};
 use tensorlane::{
     DeviceId, Error, Region, Result, Tcp, Worker, async_trait, block_on,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Transport},
-    worker,
 };
 
 /// TCP's frames, with a bulk path that claims this and does nothing.

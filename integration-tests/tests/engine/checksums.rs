@@ -79,7 +79,8 @@ fn a_flipped_bit_fails_its_own_receive_and_delivery_whichever_came_first() {
 
 #[test]
 fn a_flipped_bit_is_not_blamed_on_an_out_that_holds_one_tensor_twice() {
-    for (len, window) in TRANSFER_MODES {
+    // Such an `out` takes no stream, so that size is left out.
+    for (len, window) in TRANSFER_MODES.into_iter().filter(|(len, _)| *len != 300_000) {
         let ((a, b, relay), tied) = (relayed(true, window), blank(len));
         let receive = || b.recv("a", "k").out(Bundle::list([tied.clone(), tied.clone()])).wait();
         let send = |seeds: [_; 2]| a.send("b", "k", Bundle::list(seeds.map(|it| bytes(len, it))));

@@ -6,9 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::bulk_worker;
 use integration_tests::{
-    data::{assert_pattern, blank, bytes},
+    data::{assert_pattern, blank, bulk_worker, bytes},
     device::{self, SIM},
 };
 use tensorlane::{

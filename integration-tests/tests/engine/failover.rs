@@ -6,12 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::bulk_worker;
-use integration_tests::data::{assert_pattern, bytes, eventually};
+use integration_tests::data::{assert_pattern, bulk_worker, bytes, eventually};
 use tensorlane::{
     DeviceId, Error, Region, Result, Route, Tcp, Worker, async_trait, block_on,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
-    worker,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -10,7 +10,6 @@ use integration_tests::{subprocess::alone, usage::Usage};
 use tensorlane::{
     Code, DType, Region, Result, Tcp, Tensor, Worker, async_trait,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
-    worker,
 };
 
 /// A part of TCP, with a limit on runs. It reports the number of runs in each exposure.

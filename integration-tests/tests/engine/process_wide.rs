@@ -110,12 +110,13 @@ fn transfers_are_traced_and_counted_a_fallback_is_logged_once_and_nothing_leaks(
             });
         }
 
-        // A peer keeps a shareable buffer mapped for just as long as its owner keeps it.
+        // This is too large to be streamed. A peer keeps a shareable buffer mapped for just as long
+        // as its owner keeps it.
         let (mapped, shared) =
-            (resources()[2], a.empty(DType::U8, &[1 << 20], &DeviceId::CPU).unwrap());
+            (resources()[2], a.empty(DType::U8, &[17 << 20], &DeviceId::CPU).unwrap());
         fill(&shared, 2);
         a.send("b", "shared", shared.clone()).unwrap();
-        assert_pattern(b.recv("a", "shared").wait().unwrap(), 1 << 20, 2);
+        assert_pattern(b.recv("a", "shared").wait().unwrap(), 17 << 20, 2);
         assert_eq!(resources()[2], mapped + 2);
         drop(shared);
         eventually(|| resources()[2] == mapped);

@@ -11,7 +11,7 @@ use std::{
 use tensorlane::{Tcp, Tensor, Worker};
 
 const SECRET: &[u8] = b"sixteen or more bytes";
-const PREAMBLE: &[u8] = b"tensorlane\x03\x00\x03\x00";
+const PREAMBLE: &[u8] = b"tensorlane\x04\x00\x04\x00";
 const ACK: u8 = 18;
 
 fn varint(mut number: u64) -> Vec<u8> {
@@ -198,6 +198,57 @@ fn a_large_value_is_pushed_into_what_the_worker_exposes() {
     peer.send(&[&[9], transfer, &[0]]);
     assert_eq!(peer.recv(&[&[2]]), [5]);
     assert!(receive.wait().unwrap().into_tensor().unwrap().to_vec::<u8>().unwrap() == bytes);
+}
+
+fn marker(kind: u32, len: u32, id: u64, word: u32) -> Vec<u8> {
+    let fields = [&(kind << 24 | len).to_le_bytes()[..], &id.to_le_bytes(), &word.to_le_bytes()];
+    [fields.concat(), crc32fast::hash(&fields.concat()).to_le_bytes().into()].concat()
+}
+
+/// A peer that has offered 100,000 bytes with the id 5, and has been asked for them.
+fn asked_for_a_stream() -> (Peer, tensorlane::Handle<tensorlane::Value>, Vec<u8>) {
+    let (mut peer, bytes) = (Peer::connect(), Vec::from_iter((0..100_000).map(|at| at as u8)));
+    peer.send(&[b"\x00\x05\x00\x02k\n\x05", &[1, 4, 1], &varint(bytes.len() as u64)]);
+    let receive = peer.worker.recv("a", "k").start().unwrap();
+    assert_eq!(peer.recv(&[&[25, 5]]), peer.epoch);
+    (peer, receive, bytes)
+}
+
+#[test]
+fn a_mid_size_value_is_streamed_between_the_frames_and_taken_only_at_its_end_marker() {
+    let (mut peer, receive, bytes) = asked_for_a_stream();
+    let (front, back) = bytes.split_at(60_000);
+    // A stream of no known value is skipped.
+    let unknown = [marker(0xa0, 3, 77, 0), b"abc".into(), marker(0xa2, 0, 77, 0)].concat();
+    peer.frames.write_all(&[&unknown, &marker(0xa0, 60_000, 5, 0), front].concat()).unwrap();
+    peer.send(&[&[22]]);
+    let rest = [&marker(0xa0, 40_000, 5, 60_000), back, &marker(0xa1, 0, 9, 0)].concat();
+    peer.frames.write_all(&rest).unwrap();
+    assert_eq!(peer.recv(&[&[27]]), [9]);
+    assert!(!receive.is_done());
+    peer.frames.write_all(&marker(0xa2, 0, 5, 0)).unwrap();
+    assert_eq!(peer.recv(&[&[2]]), [5]);
+    assert!(receive.wait().unwrap().into_tensor().unwrap().to_vec::<u8>().unwrap() == bytes);
+}
+
+#[test]
+fn a_chunk_that_does_not_fit_its_value_ends_the_link_and_delivers_nothing() {
+    let begun = [marker(0xa0, 8, 5, 0), vec![1; 8]].concat();
+    let strays = [
+        marker(0xa0, 100_001, 5, 0),
+        [begun.clone(), marker(0xa0, 8, 5, 9)].concat(),
+        [begun.clone(), marker(0xa0, 99_993, 5, 8)].concat(),
+        [begun.clone(), marker(0xa0, 8, 6, 8)].concat(),
+        [begun, marker(0xa2, 0, 5, 0)].concat(),
+    ];
+    for stray in strays {
+        let (mut peer, receive, _) = asked_for_a_stream();
+        peer.frames.write_all(&stray).unwrap();
+        let ended = peer.frames.read_to_end(&mut Vec::new()).map_err(|cause| cause.kind());
+        assert!(matches!(ended, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{ended:?}");
+        receive.cancel();
+        assert!(receive.wait().is_err());
+    }
 }
 
 #[test]

@@ -9,16 +9,14 @@ use std::{
     task::{Context, Poll},
 };
 
-use integration_tests::data::bulk_worker;
 use integration_tests::{
-    data::{assert_pattern, assert_same, blank, bytes, tensor},
+    data::{assert_pattern, assert_same, blank, bulk_worker, bytes, tensor},
     device::{SIM, Simulated},
 };
 use tensorlane::{
     Buffer, Code, DType, Device, DeviceId, Error, Region, Result, Shm, Tcp, Tensor, Worker,
     async_trait, block_on,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Transport},
-    worker,
 };
 
 use crate::load;

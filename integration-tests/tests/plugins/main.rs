@@ -11,12 +11,10 @@ use std::{
     task::{Context, Poll},
 };
 
-use integration_tests::data::bulk_worker;
-use integration_tests::data::{assert_pattern, blank, bytes, eventually, fill};
+use integration_tests::data::{assert_pattern, blank, bulk_worker, bytes, eventually, fill};
 use tensorlane::{
     Builder, Code, DType, Device, DeviceId, Region, Result, Tcp, async_trait, block_on,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
-    worker,
 };
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");

@@ -10,9 +10,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::bulk_worker;
 use integration_tests::{
-    data::{assert_pattern, assert_same, blank, bytes, eventually, fill, has_landed, tensor},
+    data::{
+        assert_pattern, assert_same, blank, bulk_worker, bytes, eventually, fill, has_landed,
+        tensor,
+    },
     device,
     subprocess::{alone, alone_under},
 };

@@ -554,7 +554,10 @@ impl Machine {
 
     /// A [`Marker::Lent`](super::Marker::Lent) has come, and all before it has been read.
     pub fn on_lent(&mut self, peer: PeerId, epoch: Epoch, serve: ServeId) {
-        if let Some(session) = self.cx.peers.linked(peer, epoch) {
+        // Markers alone must not fill the journal. The peer's next frame then ends the session.
+        if let Some(session) = self.cx.peers.linked(peer, epoch)
+            && !session.journal().is_overfull()
+        {
             session.send(&mut self.cx.env, &Frame::Read { serve });
         }
     }

@@ -13,7 +13,7 @@ pub struct Outgoing<'a> {
     pub body: Option<&'a Region>,
     /// Whether the link may take references to the body's pages in place of its bytes.
     pub lend: bool,
-    /// What follows the body.
+    /// What follows the body, if there is one.
     pub tail: &'a [u8],
 }
 

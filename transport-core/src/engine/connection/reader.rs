@@ -34,6 +34,8 @@ pub struct Reader {
     /// Whether only a little is read at a time.
     peeks: bool,
     reported_at: Instant,
+    /// Whether the link has lost its framing. Some of `bytes` has been handled, and none may be again.
+    is_lost: bool,
 }
 
 /// What one read has found.
@@ -69,6 +71,7 @@ impl Reader {
             sink: None,
             peeks: false,
             reported_at: Instant::now(),
+            is_lost: false,
         }
     }
 
@@ -96,6 +99,9 @@ impl Reader {
         (arm, hurry): (bool, bool),
         now: Option<Instant>,
     ) -> Result<Found> {
+        if self.is_lost {
+            return Ok(Found::Nothing);
+        }
         let (resuming, was_streaming) = (std::mem::take(&mut self.unhandled), self.chunk_left > 0);
         if !resuming && !(was_streaming && self.read_into_sink(&mut turn)?) {
             let link = turn.connection.link();
@@ -122,7 +128,8 @@ impl Reader {
             }
         }
         let (now, hurry) = (now.unwrap_or_else(Instant::now), hurry && !resuming);
-        let (handled, has_marker) = self.handle(&mut turn, hurry, now)?;
+        let (handled, has_marker) =
+            self.handle(&mut turn, hurry, now).inspect_err(|_| self.is_lost = true)?;
         self.unhandled = hurry && handled < self.filled;
         self.consume(handled);
         if !was_streaming && !has_marker {

@@ -197,6 +197,9 @@ impl SpinStats {
                 break;
             }
         }
+        if overtime.is_zero() && !slot.is_quick() {
+            return self.record_end(started, Ending::Hit, switched);
+        }
         let (is_hit, late) = (!slot.is_quick(), (now - quiet_since).saturating_sub(patience));
         if !overtime.is_zero() {
             self.record_overtime(now, late.min(overtime));

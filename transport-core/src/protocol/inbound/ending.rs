@@ -83,8 +83,8 @@ impl Inbound {
                     Via::Stream | Via::Bulk { .. } => session.send(&mut cx.env, &taken),
                     Via::Lease { lease, .. } => session.begin_lease(lease, send),
                 }
-                if via.is_bulk() && !matches!(via, Via::Stream) {
-                    session.record_bulk_receive();
+                if via.is_bulk() {
+                    session.record_receive(!matches!(via, Via::Stream));
                 }
             }
         }

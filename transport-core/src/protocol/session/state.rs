@@ -417,9 +417,11 @@ impl Session {
         self.pings.record_preempted();
     }
 
-    /// A bulk value has come from the peer, so both the transport and the peer work.
-    pub fn record_bulk_receive(&mut self) {
-        self.failover.reset_failures();
+    /// A value has come on request, so the peer works, and so does the bulk path if it `was_bulk`.
+    pub fn record_receive(&mut self, was_bulk: bool) {
+        if was_bulk {
+            self.failover.reset_failures();
+        }
         self.pings = Pings::default();
     }
 

@@ -76,7 +76,8 @@ impl Star {
             sides.each_ref().map(|(at, other)| self.machines[*at].prepare(other, session));
         for ((at, other), offset) in sides.iter().zip(handled.into_iter().rev()) {
             let (choice, paths) = (Choice::default(), [].into());
-            let link = Attachment { session, resumed, epoch, offset, choice, paths };
+            let link =
+                Attachment { session, resumed, epoch, offset, choice, paths, max_streamed: 0 };
             self.input(*at, |machine| machine.attach(other, link)).unwrap();
         }
         self.settle();
