@@ -96,7 +96,8 @@ pub fn run(arguments: &Arguments, index: usize, life: u64, port: u64) -> Result<
 }
 
 fn greet(worker: &Worker, peers: &[usize], largest: usize) {
-    for (len, count) in [(largest, 2), (60_000, 64)] {
+    // The first is too large for a stream, so that the bulk path is set up as well.
+    for (len, count) in [(largest.max(17 << 20), 1), (largest, 1), (60_000, 64)] {
         let (source, all) = (bytes(len, 1), peers.repeat(count));
         let send = |&peer: &usize| worker.send(name(peer), "greeting", &source).unwrap();
         let deliveries = Vec::from_iter(all.iter().map(send));

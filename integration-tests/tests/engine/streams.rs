@@ -1,18 +1,20 @@
 //! Mid-size values, which callers move between the frames.
 
 use std::{
+    pin::pin,
     sync::{
-        Arc, OnceLock,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc,
     },
-    task::{Context, Poll},
+    task::{Context, Poll, Wake, Waker},
     thread,
     time::Duration,
 };
 
 use integration_tests::data::{assert_pattern, assert_same, await_unclaimed, blank, bytes, tensor};
 use tensorlane::{
-    Builder, Code, DType, Fate, Index, Region, Result, Shm, Tcp, Worker, async_trait,
+    Builder, Code, DType, Fate, Index, Region, Result, Shm, Tcp, Tensor, Worker, async_trait,
     transport::{DirectLink, Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
     worker,
 };
@@ -29,7 +31,11 @@ struct Seen {
     /// Whose lock each write takes, which would hang if that were held.
     locks: OnceLock<Worker>,
     locked_writes: AtomicUsize,
+    /// Is shown each write, and says whether to swallow it.
+    tap: OnceLock<Tap>,
 }
+
+type Tap = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
 
 /// A built-in transport, with or without its direct path.
 struct Watched<T: ?Sized> {
@@ -64,7 +70,10 @@ impl Link for Watched<dyn Link> {
         if let Some(worker) = self.seen.locks.get() {
             self.seen.locked_writes.fetch_add(worker.peers().len(), Relaxed);
         }
-        self.inner.poll_send(cx, frames)
+        match self.seen.tap.get().is_some_and(|swallows| swallows(frames)) {
+            true => Poll::Ready(Ok(frames.len())),
+            false => self.inner.poll_send(cx, frames),
+        }
     }
 
     fn poll_recv(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<Result<usize>> {
@@ -270,6 +279,95 @@ fn a_value_stays_with_its_sender_once_the_receive_that_waited_for_it_has_gone() 
             assert_eq!(delivery.wait().unwrap_err().fate(), Some(Fate::NotDelivered));
         },
     );
+}
+
+#[test]
+fn a_source_is_guarded_again_once_its_stream_has_been_skipped() {
+    on_each_link(
+        |it| it,
+        |a, b, _| {
+            let sync = |from: &Worker, to: &Worker| {
+                from.send(to.name(), "sync", blank(0)).unwrap();
+                to.recv(from.name(), "sync").wait().unwrap();
+            };
+            sync(a, b);
+            let len = 128 << 10;
+            let misfit = b.recv("a", "k").out(tensor(DType::I8, &[len], 0)).start().unwrap();
+            sync(b, a);
+            let source = bytes(len, 1);
+            let delivery = a.send("b", "k", &source).unwrap();
+            assert_eq!(misfit.wait().unwrap_err().code(), Code::InvalidArgument);
+            // Streams go in order, so the first has come when this one has.
+            a.send("b", "later", bytes(len, 2)).unwrap();
+            b.recv("a", "later").wait().unwrap();
+            sync(b, a);
+            assert_eq!(
+                source.copy_from(&vec![0u8; len]).unwrap_err().code(),
+                Code::FailedPrecondition
+            );
+            assert_pattern(b.recv("a", "k").timeout(LIMIT).wait().unwrap(), len, 1);
+            delivery.wait().unwrap();
+        },
+    );
+}
+
+#[test]
+fn no_chunk_is_written_into_a_frame_that_was_cut_short_by_the_end_of_its_link() {
+    struct SlowWaker;
+    impl Wake for SlowWaker {
+        fn wake(self: Arc<Self>) {
+            thread::sleep(Duration::from_millis(300));
+        }
+    }
+    const SMALL: usize = 60_000;
+    let filled = |len: usize, byte: u8| Tensor::from_vec(&[len], vec![byte; len]).unwrap();
+    for _ in 0..2 {
+        let seen = [Arc::<Seen>::default(), Arc::default()];
+        let [a, b] = [("a", 0), ("b", 1)].map(|(name, at)| {
+            let (seen, inner) = (seen[at].clone(), Arc::new(Tcp::default()));
+            start(name, Watched { seen, is_direct: false, inner }, |it| it)
+        });
+        a.add_peer("b", b.address()).unwrap();
+        a.send("b", "sync", blank(0)).unwrap();
+        b.recv("a", "sync").wait().unwrap();
+        let _receive = b.recv("a", "large").out(blank(2 * MIB)).start().unwrap();
+        b.send("a", "sync", blank(0)).unwrap();
+        a.recv("b", "sync").wait().unwrap();
+
+        // This holds up whoever ends the link, before that can stop the stream.
+        let mut ended = pin!(a.recv("b", "never").into_future());
+        let waker = Waker::from(Arc::new(SlowWaker));
+        assert!(ended.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+
+        // The writer pauses in its first chunk, and again in the first piece of a backlog of frames.
+        let (written, (paused, pauses)) = (Arc::new(Mutex::new(Vec::new())), mpsc::channel());
+        let (record, writes) = (written.clone(), AtomicUsize::new(0));
+        let tap = move |bytes: &[u8]| {
+            let is_tapped = bytes.len() > 200_000 || writes.load(Relaxed) > 0;
+            if is_tapped {
+                record.lock().unwrap().extend_from_slice(bytes);
+                if writes.fetch_add(1, Relaxed) < 2 && paused.send(()).is_ok() {
+                    thread::sleep(Duration::from_millis(100));
+                }
+            }
+            is_tapped
+        };
+        assert!(seen[0].tap.set(Box::new(tap)).is_ok());
+        thread::scope(|scope| {
+            scope.spawn(|| a.send("b", "large", filled(2 * MIB, 7)).unwrap());
+            pauses.recv_timeout(LIMIT).unwrap();
+            for _ in 0..8 {
+                scope.spawn(|| a.send("b", "small", filled(SMALL, 1)));
+            }
+            pauses.recv_timeout(LIMIT).unwrap();
+            a.remove_peer("b").unwrap();
+        });
+        let written = written.lock().unwrap();
+        let runs = written.chunk_by(|a, b| a == b).collect::<Vec<_>>();
+        // The last may have been cut off.
+        let values = runs[..runs.len() - 1].iter().filter(|run| run[0] == 1 && run.len() > 100);
+        values.for_each(|run| assert!(run.len() >= SMALL, "a value of {} bytes", run.len()));
+    }
 }
 
 #[test]

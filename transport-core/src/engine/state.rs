@@ -184,8 +184,9 @@ impl State {
         now: Instant,
     ) -> (bool, Option<StreamJob>) {
         let (peer, epoch, machine) = (connection.peer(), connection.epoch(), self.machine(now));
+        // A link that has been replaced may have been left in the middle of a frame.
         let is_drained =
-            machine.journal(peer, epoch).is_none_or(|it| connection.take_frames(it, bytes));
+            machine.journal(peer, epoch).is_some_and(|it| connection.take_frames(it, bytes));
         let job = (is_drained && wants_stream).then(|| machine.next_stream(peer, epoch)).flatten();
         match &job {
             Some(job) => self.add_stream(TaskId::Serve(job.id), connection),

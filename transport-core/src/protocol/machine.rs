@@ -431,6 +431,7 @@ impl Machine {
             Frame::ToSender { transfer } => outbound.on_bulk_message(cx, peer, transfer, tail)?,
             Frame::Stream { id, epoch } => outbound.on_stream(cx, peer, id, epoch),
             Frame::Read { serve } => outbound.on_read(&mut cx.env, peer, serve),
+            Frame::Skipped { id } => outbound.on_skipped(peer, id),
             Frame::Ready { step, edge, seen } => {
                 _ = cx.peers.session(peer).map(|it| it.streams().on_ready((step, edge), seen))
             }

@@ -19,6 +19,8 @@ use crate::{
 
 /// Shorter runs are packed and unpacked by the engine: a link spends more on each than a copy does.
 const MIN_DIRECT_RUN: usize = 2048;
+/// Each costs a system call.
+const PROBED_RUNS: usize = 16;
 
 /// The error with which a stream ends if it is stopped, or is better left to a transfer.
 pub fn stopped() -> Error {
@@ -29,11 +31,15 @@ fn region_of(claimed: Claimed) -> Region {
     Region::fenced(claimed, CancellationToken::new()).0
 }
 
-/// Whether the kernel can write to the start of a destination. A framework may call memory writable
-/// that is not, such as a file that is mapped read-only.
+/// Whether the kernel can write where a destination's first runs start. A framework may call memory
+/// writable that is not, such as a file that is mapped read-only.
 fn starts_writable(region: &Region) -> bool {
-    let Some(run) = region.list_runs().next().filter(|run| run.len >= 8) else { return true };
-    let word = run.address().wrapping_add(run.address().align_offset(4));
+    let runs = region.list_runs().take(PROBED_RUNS);
+    runs.filter(|run| run.len >= 8).all(|run| is_writable(run.address()))
+}
+
+fn is_writable(start: *mut u8) -> bool {
+    let word = start.wrapping_add(start.align_offset(4));
     let operation = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
     let call = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: this adds zero, atomically, to a word of a destination that we hold. Nobody waits on that.

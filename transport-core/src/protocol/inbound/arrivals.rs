@@ -239,9 +239,10 @@ impl Arrival {
     }
 
     /// Its bytes have begun to come, and no receive can have them.
-    pub fn skip_stream(&mut self) {
-        if let Stream::Requested(_) = self.stream {
+    pub fn skip_stream(&mut self, cx: &mut Context) {
+        if let (Stream::Requested(_), Some(id)) = (self.stream, self.send()) {
             self.stream = Stream::Skipped;
+            cx.peers.send(&mut cx.env, self.place.peer, &Frame::Skipped { id });
         }
     }
 

@@ -163,6 +163,7 @@ impl Inbound {
         else {
             return;
         };
+        receive.stop_waiting(cx);
         let (place, key) = (gap.place(), receive.operation().key());
         let queue = self.queues.entry(place.step, key.edge());
         queue.remove_waiter(receive.waiter());

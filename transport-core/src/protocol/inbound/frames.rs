@@ -124,7 +124,7 @@ impl Inbound {
         let arrival = self.arrivals.get_mut(self.arrivals.of_send(peer, send)?)?;
         let taker = arrival.taker().and_then(|taker| self.receives.get_mut(taker));
         let job = taker.and_then(|it| it.begin_stream(cx, &mut self.transfers, arrival));
-        arrival.skip_stream();
+        arrival.skip_stream(cx);
         job
     }
 

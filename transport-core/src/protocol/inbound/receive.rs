@@ -237,6 +237,10 @@ impl Receive {
             }
             _ => Handover::Over,
         };
+        if let Handover::Running { .. } = handover {
+            // Its request withdraws any stream.
+            arrival.set_stream(super::stream::Stream::No);
+        }
         let mut taking = Taking::new(arrival, form, given.unwrap_or(None), handover);
         failure.into_iter().for_each(|error| taking.fail(cx, transfers, error));
         self.enter(&mut cx.env, State::Taking(taking));

@@ -268,6 +268,13 @@ impl Outbound {
         }
     }
 
+    /// Guards the source again. If that has been overwritten meanwhile, the next request finds out.
+    pub fn on_skipped(&mut self, peer: PeerId, id: SendId) {
+        if let Some(Send { value: Some(value), .. }) = on_offer(&mut self.sends, peer, id) {
+            let _ = value.read_again();
+        }
+    }
+
     pub fn on_read(&mut self, env: &mut Env, peer: PeerId, serve: ServeId) {
         self.transfers.on_read(env, peer, serve);
     }

@@ -96,6 +96,8 @@ pub enum Frame<'a> {
     Ready { step: u64, edge: &'a str, seen: Option<u64> },
     /// Answers a [`Marker::Lent`](super::Marker::Lent).
     Read { serve: ServeId },
+    /// No receive was there to take the stream of this value, so its source is yet to be read.
+    Skipped { id: SendId },
 }
 
 /// Why a worker ends a session.

@@ -79,6 +79,7 @@ fn every_frame_keeps_its_bytes() {
         (Frame::Ready { step: 5, edge: "k\n", seen: Some(6) }, b"\x1a\x05\x02k\n\x01\x06"),
         (Frame::Ready { step: 5, edge: "k\n", seen: None }, b"\x1a\x05\x02k\n\x00"),
         (Frame::Read { serve: Id::new(5) }, &[27, 5]),
+        (Frame::Skipped { id: Id::new(5) }, &[28, 5]),
     ];
     for (frame, bytes) in frames {
         let mut framed = Vec::new();
