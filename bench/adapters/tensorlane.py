@@ -1,6 +1,7 @@
 """tensorlane through its public Python API, from and into ordinary NumPy arrays."""
 
 import asyncio
+from typing import cast
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Peer(Adapter):
 
         def ping() -> None:
             send(remote, "ping", batch.tensors[0])
-            batch.tensors[1] = np.from_dlpack(recv(remote, "pong"))
+            batch.tensors[1] = cast(Array, np.from_dlpack(recv(remote, "pong")))
 
         def echo() -> None:
             send(remote, "pong", recv(remote, "ping"))

@@ -103,7 +103,7 @@ impl Reader {
             return Ok(Found::Nothing);
         }
         let (resuming, was_streaming) = (std::mem::take(&mut self.unhandled), self.chunk_left > 0);
-        if !resuming && !(was_streaming && self.read_into_sink(&mut turn)?) {
+        if !(resuming || (was_streaming && self.read_into_sink(&mut turn)?)) {
             let link = turn.connection.link();
             let end = if self.peeks && !was_streaming { self.filled + PEEK } else { usize::MAX };
             let end = end.min(self.bytes.len());

@@ -23,7 +23,9 @@ const ERASE_STEP: usize = 256 << 10;
 /// Values that have landed with nobody waiting, each with when it is to be summed. One task sees to
 /// all of them, since starting one wakes a thread.
 #[derive(Clone, Default)]
-pub struct UnseenValues(Arc<Mutex<VecDeque<(Instant, Weak<Landing>)>>>);
+pub struct UnseenValues(Arc<Mutex<VecDeque<TimedLanding>>>);
+
+type TimedLanding = (Instant, Weak<Landing>);
 
 impl UnseenValues {
     /// Runs until none is left.
