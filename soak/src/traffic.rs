@@ -3,6 +3,7 @@
 use std::{
     collections::VecDeque,
     hash::{DefaultHasher, Hash, Hasher},
+    ops::RangeInclusive,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
@@ -17,6 +18,9 @@ const FIXED_LEN: usize = 256 << 10;
 const HEADER: usize = 16;
 /// More than the connect limit, which is the longest that anything may take.
 const HANG: Duration = Duration::from_secs(40);
+/// A receive that times out starts its value over. On a slow machine a large value would never get
+/// through, so each such receive gives the next twice the time.
+const PATIENCE: RangeInclusive<Duration> = Duration::from_millis(500)..=Duration::from_secs(8);
 const POISON: u8 = 0xee;
 
 pub struct End<'a> {
@@ -101,14 +105,20 @@ impl End<'_> {
 
     pub fn receive(&self) {
         let (peer, mut given_up) = (name(self.edge.from), None::<Tensor>);
+        let mut patience = *PATIENCE.start();
         loop {
             let (draining, began) = (self.stop.load(Relaxed), now());
             let out = self.edge.fixed.then(|| blank(FIXED_LEN));
             let receive = self.worker.recv(&peer, self.key());
             let receive =
                 out.iter().fold(receive, |receive, out| receive.out(out)).start().unwrap();
-            let outcome = match fastrand::u8(..if draining { 1 } else { 8 }) {
-                0..5 => Some(self.end_of(receive.timeout(Duration::from_millis(500)))),
+            let outcome = match fastrand::u8(..8) {
+                _ if draining => Some(self.end_of(receive.timeout(*PATIENCE.start()))),
+                0..5 => {
+                    let outcome = self.end_of(receive.timeout(patience));
+                    patience = (2 * patience).min(*PATIENCE.end());
+                    Some(outcome)
+                }
                 5 => Some(self.end_of(receive.timeout(moment()))),
                 how => {
                     std::thread::sleep(moment());
@@ -118,6 +128,7 @@ impl End<'_> {
             match outcome.map(|it| it.map_err(|error| (error.code(), error))) {
                 Some(Ok(value)) => {
                     self.check(value);
+                    patience = *PATIENCE.start();
                     if let Some(out) = given_up.take() {
                         let intact = out.read::<u8>().unwrap().iter().all(|&it| it == POISON);
                         assert!(intact, "{:?} wrote to an `out` after its receive", self.edge);
