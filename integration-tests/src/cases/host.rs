@@ -59,7 +59,10 @@ pub(super) fn cases() -> Vec<Case> {
             })
         },
         Case {
-            skip_reason: |backend| (backend.transport != "shm").then(|| "it is about shm".into()),
+            skip_reason: |backend| {
+                (backend.transport != "shm" || backend.label.ends_with("_streamed"))
+                    .then(|| "it is about shm's bulk path".into())
+            },
             ..case(
                 "a_filter_that_denies_cross_memory_attach_costs_one_side_a_copy",
                 |side| assert_route_after(side, || {}, ["sending: two", "receiving: one"]),
