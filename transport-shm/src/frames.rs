@@ -31,7 +31,8 @@ use crate::{
     stores::{Copy, Stores},
 };
 
-const CAPACITY: usize = 512 << 10;
+/// A link has two, and has to stay under 1 MiB with both of them resident.
+const CAPACITY: usize = 448 << 10;
 /// Each side tells the other of its progress after this much, so that both copy at once.
 const PIECE: usize = 32 << 10;
 /// The writer's first pieces are shorter, since the reader is idle until it has one.

@@ -95,6 +95,6 @@ mod tests {
         for (direct, bytes) in descriptors {
             assert_eq!(postcard::to_stdvec(&Descriptor { ticket: 9, direct }).unwrap(), bytes);
         }
-        assert_eq!([crate::frames::SEGMENT, crate::slots::SEGMENT], [528_384, 3_211_264]);
+        assert_eq!([crate::frames::SEGMENT, crate::slots::SEGMENT], [462_848, 3_211_264]);
     }
 }
