@@ -22,6 +22,13 @@ class Peer(Adapter):
         self.worker.add_peer(self.remote, ctx.exchange(self.worker.address))
 
     def pingpong(self, batch: Batch) -> Step:
+        return {
+            "out": self.pingpong_into_out,
+            "new": self.pingpong_without_out,
+            "await": self.pingpong_awaited,
+        }[self.options["recv"]](batch)
+
+    def pingpong_into_out(self, batch: Batch) -> Step:
         out, back = batch.tensors
         send, recv, remote = self.worker.send, self.worker.recv, self.remote
 
@@ -33,10 +40,6 @@ class Peer(Adapter):
             recv(remote, "ping", out=back)
             send(remote, "pong", back)
 
-        if self.options["recv"] != "out":
-            return {"new": self.pingpong_without_out, "await": self.pingpong_awaited}[
-                self.options["recv"]
-            ](batch)
         return ping if self.ctx.is_sender else echo
 
     def pingpong_without_out(self, batch: Batch) -> Step:

@@ -185,8 +185,11 @@ impl DirectLink for FrameSocket {
             None => self.write(head, SendFlags::empty()),
             Some(_) if lend && !head.is_empty() => self.write(head, SendFlags::MORE),
             Some(body) => match lend.then(|| self.lend(pipe, body)).flatten() {
-                // What stays in the pipe goes with the next call, and so does any error.
-                Some(lent) => self.empty(pipe).map_or(Ok(lent), |()| Ok(lent)),
+                Some(lent) => {
+                    // What stays in the pipe goes with the next call, and so does any error.
+                    let _ = self.empty(pipe);
+                    Ok(lent)
+                }
                 None => self.write_around(head, body, tail),
             },
         })

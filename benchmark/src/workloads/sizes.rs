@@ -1,6 +1,6 @@
 //! Round trips of every size, to show where one size costs far more than the one before.
 
-use transport_core::{Code, Error, Result};
+use transport_core::Result;
 
 use super::Run;
 use crate::{
@@ -38,10 +38,7 @@ impl Run<'_> {
                 let median =
                     percentile(&mut time(count, || workers.round_trip(out, back))?[1..], 50);
                 control.barrier()?;
-                if control.is_sender && *out.read::<u8>()? != *back.read::<u8>()? {
-                    let message = format!("{}: the echo differs", label.text());
-                    return Err(Error::new(Code::DataLoss, message));
-                }
+                self.check_echo(label, out, back)?;
                 if control.is_sender {
                     back.write::<u8>()?.fill(0);
                 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use transport_core::{Code, DType, DeviceId, Error, Result, Value};
+use transport_core::{Code, DType, DeviceId, Error, Result, Tensor, Value};
 
 use super::Run;
 use crate::{
@@ -57,6 +57,13 @@ impl Run<'_> {
         self.external.iter().filter(belongs).map(|it| (*it, Vec::new())).collect()
     }
 
+    pub(super) fn check_echo(&self, label: &Label, out: &Tensor, back: &Tensor) -> Result<()> {
+        if self.control.is_sender && *out.read::<u8>()? != *back.read::<u8>()? {
+            return Err(Error::new(Code::DataLoss, format!("{}: the echo differs", label.text())));
+        }
+        Ok(())
+    }
+
     /// Warms up with `warm` steps, and agrees on how many fill one round.
     pub(super) fn steps_per_round(
         &self,
@@ -80,12 +87,7 @@ impl Run<'_> {
                 back.copy_from(&[0u8; 64])?;
                 // The first step of a round waits for the other side to wake up.
                 samples.extend(&time(count + 1, || adapter.round_trip(out, back))?[1..]);
-                if control.is_sender && out.to_vec::<u8>()? != back.to_vec::<u8>()? {
-                    return Err(Error::new(
-                        Code::DataLoss,
-                        format!("{}: the echo differs", label.text()),
-                    ));
-                }
+                self.check_echo(label, out, back)?;
                 for (perftest, samples) in
                     perftests.iter_mut().filter(|it| *label == it.0.compared_with())
                 {

@@ -189,7 +189,7 @@ impl State {
             machine.journal(peer, epoch).is_some_and(|it| connection.take_frames(it, bytes));
         let job = (is_drained && wants_stream).then(|| machine.next_stream(peer, epoch)).flatten();
         match &job {
-            Some(job) => self.add_stream(TaskId::Serve(job.id), connection),
+            Some(job) => self.add_stream(TaskId::Serve(job.id), peer),
             None if wants_stream && bytes.is_empty() => connection.end_writing(),
             None => {}
         }
@@ -204,12 +204,13 @@ impl State {
         now: Instant,
     ) -> Option<ReceiveJob> {
         let job = self.machine(now).begin_stream(connection.peer(), connection.epoch(), id)?;
-        self.add_stream(TaskId::Receive(job.id), connection);
+        self.add_stream(TaskId::Receive(job.id), connection.peer());
         Some(job)
     }
 
-    fn add_stream(&mut self, id: TaskId, connection: &Connection) {
-        self.tasks.extend(connection.downgrade().upgrade().map(|it| (id, Running::Stream(it))));
+    /// The machine begins a stream only on the link that it has now.
+    fn add_stream(&mut self, id: TaskId, peer: PeerId) {
+        self.tasks.extend(self.connections.get(&peer).map(|it| (id, Running::Stream(it.clone()))));
     }
 
     /// A task is about to report its end.

@@ -155,7 +155,7 @@ impl Engine {
         let (transport, choice) = (paths.all()[0].transport().clone(), paths.choice());
         let capabilities = paths.all().iter().map(Path::capabilities).collect();
         let timer = PollTimer::new().map_err(transient)?;
-        let connection = Connection::new(peer, epoch, paths, timer);
+        let connection = Arc::new(Connection::new(peer, epoch, paths, timer));
         let (resumed, max_streamed) =
             (resumed.is_some(), connection.link().max_streamed().min(1 << 30));
         let link = Attachment {

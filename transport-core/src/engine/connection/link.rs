@@ -11,7 +11,7 @@
 use std::{
     cell::Cell,
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{
             AtomicBool, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
@@ -54,7 +54,6 @@ thread_local! {
 }
 
 pub struct Connection {
-    this: Weak<Self>,
     peer: PeerId,
     epoch: Epoch,
     paths: Paths,
@@ -117,10 +116,9 @@ impl Streamed {
 }
 
 impl Connection {
-    pub fn new(peer: PeerId, epoch: Epoch, paths: Paths, timer: PollTimer) -> Arc<Self> {
+    pub fn new(peer: PeerId, epoch: Epoch, paths: Paths, timer: PollTimer) -> Self {
         let (notifier, link) = (Arc::new(Notifier::default()), paths.all()[0].link().clone());
-        Arc::new_cyclic(|this| Self {
-            this: this.clone(),
+        Self {
             peer,
             epoch,
             parker: link.readable().and_then(|_| FdParker::new()).map(Mutex::new),
@@ -141,11 +139,7 @@ impl Connection {
             poll_mode: PollMode::default(),
             closed: CancellationToken::new(),
             end: Mutex::new(None),
-        })
-    }
-
-    pub fn downgrade(&self) -> Weak<Self> {
-        self.this.clone()
+        }
     }
 
     pub fn peer(&self) -> PeerId {

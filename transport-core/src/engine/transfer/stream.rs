@@ -190,8 +190,8 @@ impl Sink {
     }
 
     pub fn write(&mut self, bytes: &[u8]) {
-        self.region.slice(self.filled..self.filled + bytes.len()).copy_from(bytes);
-        self.filled += bytes.len();
+        self.window(bytes.len()).copy_from(bytes);
+        self.advance(bytes.len());
     }
 
     pub fn is_whole(&self, send: SendId) -> bool {

@@ -5,7 +5,7 @@
 //! with a value: if another takes that, or none, bytes that nothing wants are skipped.
 
 use super::{Inbound, Wanted, arrivals::Arrival};
-use crate::protocol::{Context, PeerId, ids::ArrivalId};
+use crate::protocol::{Context, PeerId};
 
 /// The values of one key that are asked for ahead.
 const WINDOW: usize = 16;
@@ -21,11 +21,11 @@ impl Inbound {
             }
             let in_line = queue.waiters(Some(peer)).zip(queue.queued(peer)).take(WINDOW);
             for (receive, arrival) in in_line {
-                if self.arrivals[arrival].comes_with_frames() {
-                    continue;
+                let Some(arrival) = self.arrivals.get_mut(arrival) else { break };
+                if !arrival.comes_with_frames() && self.receives[receive].target().can_stream() {
+                    arrival.ask_ahead(cx);
                 }
-                let can_stream = self.receives[receive].target().can_stream();
-                if !ask(cx, &mut self.arrivals, arrival, can_stream) {
+                if !arrival.comes_with_frames() {
                     break;
                 }
             }
@@ -39,14 +39,4 @@ impl Inbound {
             receive.prefetch(cx, &mut self.transfers);
         }
     }
-}
-
-/// Says whether the value will be there in its turn, without a transfer.
-fn ask(cx: &mut Context, arrivals: &mut super::Arrivals, id: ArrivalId, can_stream: bool) -> bool {
-    arrivals.get_mut(id).is_some_and(|arrival| {
-        if can_stream {
-            arrival.ask_ahead(cx);
-        }
-        can_stream && arrival.comes_with_frames()
-    })
 }
