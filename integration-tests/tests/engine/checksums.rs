@@ -129,10 +129,12 @@ fn a_flipped_bit_in_the_header_of_a_chunk_costs_the_link_and_not_the_value() {
     // A lane's header has the ticket, the offset and the length. With another ticket, the chunk would be
     // skipped. A stream's begins with its length and its kind, before the value's id.
     let in_lane = [1, 0, 3u64 << 20].map(u64::to_le_bytes).as_flattened()[..20].to_vec();
-    let in_stream = (100_000u32 | 0xa0 << 24).to_le_bytes().to_vec();
-    for (len, header, at) in [(3 << 20, in_lane, 3), (100_000, in_stream, 5)] {
+    let in_stream = (100_000u32 | 0xe0 << 24).to_le_bytes().to_vec();
+    for (len, header, at) in
+        [(3 << 20, &in_lane, 3), (100_000, &in_stream, 3), (100_000, &in_stream, 5)]
+    {
         let (a, b, relay) = relayed(false, 1 << 20);
-        relay.flip_at(&header, at);
+        relay.flip_at(header, at);
         let delivery = a.send("b", "k", bytes(len, 1)).unwrap();
         assert_pattern(b.recv("a", "k").wait().unwrap(), len, 1);
         assert!(delivery.wait().is_ok() && relay.has_flipped());

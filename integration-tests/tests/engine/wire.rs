@@ -219,27 +219,27 @@ fn a_mid_size_value_is_streamed_between_the_frames_and_taken_only_at_its_end_mar
     let (mut peer, receive, bytes) = asked_for_a_stream();
     let (front, back) = bytes.split_at(60_000);
     // A stream of no known value is skipped.
-    let unknown = [marker(0xa0, 3, 77, 0), b"abc".into(), marker(0xa2, 0, 77, 0)].concat();
-    peer.frames.write_all(&[&unknown, &marker(0xa0, 60_000, 5, 0), front].concat()).unwrap();
+    let unknown = [marker(0xe0, 3, 77, 0), b"abc".into(), marker(0xe2, 0, 77, 0)].concat();
+    peer.frames.write_all(&[&unknown, &marker(0xe0, 60_000, 5, 0), front].concat()).unwrap();
     peer.send(&[&[22]]);
-    let rest = [&marker(0xa0, 40_000, 5, 60_000), back, &marker(0xa1, 0, 9, 0)].concat();
+    let rest = [&marker(0xe0, 40_000, 5, 60_000), back, &marker(0xe1, 0, 9, 0)].concat();
     peer.frames.write_all(&rest).unwrap();
     assert_eq!(peer.recv(&[&[27]]), [9]);
     assert!(!receive.is_done());
-    peer.frames.write_all(&marker(0xa2, 0, 5, 0)).unwrap();
+    peer.frames.write_all(&marker(0xe2, 0, 5, 0)).unwrap();
     assert_eq!(peer.recv(&[&[2]]), [5]);
     assert!(receive.wait().unwrap().into_tensor().unwrap().to_vec::<u8>().unwrap() == bytes);
 }
 
 #[test]
 fn a_chunk_that_does_not_fit_its_value_ends_the_link_and_delivers_nothing() {
-    let begun = [marker(0xa0, 8, 5, 0), vec![1; 8]].concat();
+    let begun = [marker(0xe0, 8, 5, 0), vec![1; 8]].concat();
     let strays = [
-        marker(0xa0, 100_001, 5, 0),
-        [begun.clone(), marker(0xa0, 8, 5, 9)].concat(),
-        [begun.clone(), marker(0xa0, 99_993, 5, 8)].concat(),
-        [begun.clone(), marker(0xa0, 8, 6, 8)].concat(),
-        [begun, marker(0xa2, 0, 5, 0)].concat(),
+        marker(0xe0, 100_001, 5, 0),
+        [begun.clone(), marker(0xe0, 8, 5, 9)].concat(),
+        [begun.clone(), marker(0xe0, 99_993, 5, 8)].concat(),
+        [begun.clone(), marker(0xe0, 8, 6, 8)].concat(),
+        [begun, marker(0xe2, 0, 5, 0)].concat(),
     ];
     for stray in strays {
         let (mut peer, receive, _) = asked_for_a_stream();

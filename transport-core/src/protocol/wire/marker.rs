@@ -7,8 +7,9 @@ use crate::{
     protocol::ids::{Id, SendId, ServeId},
 };
 
-/// The high byte of the first word, which no frame's length has.
-const TAG: u8 = 0xa0;
+/// The high byte of the first word. That of every frame's length differs from it in three bits, so
+/// one flip turns neither into the other.
+const TAG: u8 = 0xe0;
 const KINDS: u8 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,10 +28,10 @@ impl Marker {
     /// The most bytes that follow one marker.
     pub const MAX_CHUNK: usize = (1 << 24) - 1;
 
-    /// Whether a marker, and not a frame, is at the front of `bytes`.
+    /// Whether a marker, and not a frame, is at the front of `bytes`, though a bit may have flipped.
     #[inline]
     pub fn starts(bytes: &[u8]) -> bool {
-        bytes.get(3).is_some_and(|tag| tag.wrapping_sub(TAG) < KINDS)
+        bytes.get(3).is_some_and(|tag| ((tag ^ TAG) >> 2).count_ones() <= 1)
     }
 
     pub fn encode(self) -> [u8; Self::LEN] {
@@ -53,14 +54,39 @@ impl Marker {
         let Some(bytes) = bytes.first_chunk::<{ Self::LEN }>() else { return Ok(None) };
         let [first, low, high, word, sum] =
             bytemuck::cast::<_, [[u8; 4]; 5]>(*bytes).map(u32::from_le_bytes);
-        if crc32fast::hash(&bytes[..Self::LEN - 4]) != sum {
+        let kind = bytes[3].wrapping_sub(TAG);
+        if kind >= KINDS || crc32fast::hash(&bytes[..Self::LEN - 4]) != sum {
             return Err(Error::unavailable("a chunk's header is damaged"));
         }
         let id = u64::from(high) << 32 | u64::from(low);
-        Ok(Some(match bytes[3] - TAG {
+        Ok(Some(match kind {
             0 => Self::Chunk { id: Id::new(id), offset: word, len: first & Self::MAX_CHUNK as u32 },
             1 => Self::Lent { serve: Id::new(id) },
             _ => Self::End { id: Id::new(id), checksum: word },
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::wire::framing::MAX_FRAME;
+
+    #[test]
+    fn a_marker_with_any_bit_flipped_is_a_damaged_marker_and_no_such_frame_is_one() {
+        let id = Id::new(5);
+        let (chunk, end) =
+            (Marker::Chunk { id, offset: 6, len: 7 }, Marker::End { id, checksum: 8 });
+        for marker in [chunk, Marker::Lent { serve: Id::new(5) }, end] {
+            for bit in 0..8 * Marker::LEN {
+                let mut bytes = marker.encode();
+                bytes[bit / 8] ^= 1 << (bit % 8);
+                assert!(Marker::starts(&bytes) && Marker::first(&bytes).is_err(), "{bit}");
+            }
+        }
+        for len in (0..=MAX_FRAME as u32).step_by(1 << 24) {
+            let flipped = (0..32).map(|bit| len ^ 1 << bit);
+            assert!(flipped.chain([len]).all(|it| !Marker::starts(&it.to_le_bytes())), "{len}");
+        }
     }
 }
