@@ -433,7 +433,7 @@ impl Machine {
             Frame::Read { serve } => outbound.on_read(&mut cx.env, peer, serve),
             Frame::Skipped { id } => outbound.on_skipped(peer, id),
             Frame::Ready { step, edge, seen } => {
-                _ = cx.peers.session(peer).map(|it| it.streams().on_ready((step, edge), seen))
+                _ = cx.peers.session(peer).map(|it| it.on_ready((step, edge), seen))
             }
             Frame::Stop { transfer } => outbound.on_stop(cx, peer, transfer),
 
@@ -451,7 +451,8 @@ impl Machine {
             Frame::Ask { transfer, epoch, step, edge, seen } => {
                 let edge = check_edge(cx.env.settings(), edge).ok().map(|()| edge);
                 if let Some(session) = cx.peers.linked(peer, epoch) {
-                    session.prefetches().on_ask(transfer, (step, edge), seen, tail)?;
+                    let edge = edge.filter(|edge| session.is_for_next((step, edge), seen));
+                    session.prefetches().on_ask(transfer, (step, edge), tail)?;
                 }
             }
             Frame::Admission { epoch, transport, device_type, refusal } => {

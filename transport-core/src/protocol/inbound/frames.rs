@@ -33,8 +33,7 @@ impl Inbound {
         if let Some(session) = cx.peers.session(peer) {
             let is_streamable = value.stream(None) != Stream::No;
             let is_bulk = matches!(contents, Ok(Contents::Bulk(_))) && !is_streamable;
-            session.prefetches().record_seen(edge, if is_bulk { value.tail } else { &[] });
-            session.streams().record_seen(edge, is_streamable);
+            session.record_seen(edge, is_streamable, if is_bulk { value.tail } else { &[] });
         }
         if let Ok(Contents::Eager(form, bytes)) = &contents
             && !value.damaged

@@ -52,8 +52,7 @@ impl Prefetch {
         let (peer, step, edge) = (operation.peer()?, operation.step(), operation.key().edge());
         let session = cx.peers.session(peer)?;
         let (epoch, checked) = (session.epoch()?, session.is_checked());
-        let (encoded, seen) =
-            session.prefetches().expected(edge).map(|it| (it.0.to_vec(), it.1))?;
+        let (encoded, seen) = (session.prefetches().expected(edge)?.to_vec(), session.seen());
         let form = Arc::new(codec::take_form(&mut &*encoded, cx.env.settings()).ok()?);
         let given = target.arrange(&form).ok()?;
         let allocated = if given.is_some() { 0 } else { form.nbytes() };

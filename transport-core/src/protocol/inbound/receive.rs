@@ -188,7 +188,7 @@ impl Receive {
     fn send_ready(&self, cx: &mut Context, is_waiting: bool) {
         if let Some(session) = self.operation.peer().and_then(|peer| cx.peers.session(peer)) {
             let (step, edge) = (self.operation.step(), self.operation.key().edge());
-            let seen = is_waiting.then(|| session.streams().seen());
+            let seen = is_waiting.then(|| session.seen());
             session.send(&mut cx.env, &Frame::Ready { step, edge, seen });
         }
     }

@@ -3,6 +3,7 @@
 //! A *session* is what two incarnations share. It outlives any one *link*: its frames are kept in a
 //! journal until they are acknowledged, and the next link resumes where the last one stopped.
 
+mod announcements;
 mod counters;
 mod credit;
 mod failover;

@@ -5,11 +5,7 @@
 //! key has that form, writes it without another message from the receiver. Any other value stops the
 //! transfer, and goes the usual way.
 
-use std::{
-    collections::VecDeque,
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-};
+use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
 use hashbrown::HashMap;
@@ -25,17 +21,12 @@ const MAX_MESSAGE_BYTES: usize = 128 << 10;
 const CACHE_BYTES: usize = 1 << 20;
 const MAX_FORM: usize = 32 << 10;
 const ENTRY: usize = 96;
-const BUCKETS: usize = 64;
 
 /// What one session keeps for prefetches in both directions.
 #[derive(Default)]
 pub struct Prefetches {
-    /// Values that we have announced, and that the peer has.
-    announced: u64,
-    seen: u64,
-    /// For keys by hash, the count of announcements up to their latest. Empty unless the link wants
-    /// receives to ask ahead.
-    latest: Vec<u64>,
+    /// Whether the link wants receives to ask ahead.
+    is_enabled: bool,
     asks: Vec<Ask>,
     forms: Forms,
 }
@@ -83,17 +74,11 @@ impl Forms {
     }
 }
 
-fn bucket(step: u64, edge: &str) -> usize {
-    let mut hasher = DefaultHasher::new();
-    (step, edge).hash(&mut hasher);
-    hasher.finish() as usize % BUCKETS
-}
-
 impl Prefetches {
     /// Requests last as long as their link.
     pub fn relink(&mut self, enabled: bool) {
         self.asks.clear();
-        self.latest = vec![self.announced; if enabled { BUCKETS } else { 0 }];
+        self.is_enabled = enabled;
     }
 
     /// The transfer that is waiting for just this value, if there is one.
@@ -110,20 +95,15 @@ impl Prefetches {
 
     #[inline]
     pub fn record_announced(&mut self, step: u64, edge: &str) {
-        self.announced += 1;
-        if !self.latest.is_empty() {
-            self.latest[bucket(step, edge)] = self.announced;
-            for ask in &mut self.asks {
-                ask.wanted.take_if(|it| it.0 == step && *it.1 == *edge);
-            }
+        for ask in &mut self.asks {
+            ask.wanted.take_if(|it| it.0 == step && *it.1 == *edge);
         }
     }
 
     /// `form` is the value's encoded form if it takes the bulk path, and else empty.
     #[inline]
     pub fn record_seen(&mut self, edge: &str, form: &[u8]) {
-        self.seen += 1;
-        if !self.latest.is_empty() {
+        if self.is_enabled {
             self.forms.set(edge, form);
         }
     }
@@ -146,30 +126,26 @@ impl Prefetches {
         Ok(())
     }
 
-    /// The encoded form that the next value on `edge` is expected to have, and how many values we
-    /// have seen announced. `None` unless the edge is warm and the link prefetches.
-    pub fn expected(&self, edge: &str) -> Option<(&[u8], u64)> {
-        let form = self.forms.by_edge.get(edge).filter(|_| !self.latest.is_empty())?;
-        (!form.is_empty()).then_some((form, self.seen))
+    /// The encoded form that the next value on `edge` is expected to have. `None` unless the edge is
+    /// warm and the link prefetches.
+    pub fn expected(&self, edge: &str) -> Option<&[u8]> {
+        self.forms.by_edge.get(edge).filter(|it| self.is_enabled && !it.is_empty()).map(|it| &**it)
     }
 
-    /// Keeps a request from a peer that had `seen` this many announcements. `edge` is `None` if it
-    /// is too long to be a key's.
+    /// Keeps the peer's request. `edge` is `None` if that cannot be for the next value on any key.
     pub fn on_ask(
         &mut self,
         transfer: TransferId,
         (step, edge): (u64, Option<&str>),
-        seen: u64,
         form: &[u8],
     ) -> Result<()> {
-        if self.latest.is_empty() {
+        if !self.is_enabled {
             return Err(Error::protocol("it asks ahead on a link that does not push"));
         }
         if self.asks.len() == MAX_PREFETCHES {
             return Err(Error::protocol("it asks ahead for too much"));
         }
-        let is_current = |edge: &&str| self.latest[bucket(step, edge)] <= seen;
-        let edge = edge.filter(is_current).filter(|_| form.len() <= MAX_FORM);
+        let edge = edge.filter(|_| form.len() <= MAX_FORM);
         let wanted = edge.map(|edge| (step, edge.into(), form.into()));
         self.asks.push(Ask { transfer, wanted, messages: Vec::new() });
         Ok(())

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     Attachment, Greeting, Journal, Standing,
+    announcements::{Announcements, hash_key},
     credit::Credit,
     failover::Failover,
     heartbeat::{Beat, Heartbeat, Load},
@@ -49,6 +50,7 @@ pub struct Session {
     /// The send behind each value that is mapped here.
     leases: IdMap<TransferId, SendId>,
     credit: Credit,
+    announcements: Announcements,
     prefetches: Prefetches,
     streams: Streams,
     /// Whether we have announced a value since a receive last took one of the peer's.
@@ -100,6 +102,7 @@ impl Session {
             heartbeat: Heartbeat::default(),
             leases: IdMap::default(),
             credit: Credit::new(0),
+            announcements: Announcements::default(),
             prefetches: Prefetches::default(),
             streams: Streams::default(),
             has_replied: false,
@@ -273,7 +276,34 @@ impl Session {
     pub fn record_announced(&mut self, step: u64, edge: &str) {
         self.has_replied = true;
         self.prefetches.record_announced(step, edge);
-        self.streams.record_announced(step, edge);
+        let key = hash_key(step, edge);
+        self.announcements.record_ours(key);
+        self.streams.set_ready(key, false);
+    }
+
+    /// The peer has announced a value. `bulk_form` is its encoded form if it takes the bulk path.
+    #[inline]
+    pub fn record_seen(&mut self, edge: &str, is_streamable: bool, bulk_form: &[u8]) {
+        self.announcements.record_theirs();
+        self.prefetches.record_seen(edge, bulk_form);
+        self.streams.record_seen(edge, is_streamable);
+    }
+
+    /// How many values the peer has announced.
+    pub fn seen(&self) -> u64 {
+        self.announcements.seen()
+    }
+
+    /// Whether a request from a peer that had `seen` this many of our values is for the next one on its
+    /// key. Otherwise it may be for one that is on its way.
+    pub fn is_for_next(&self, (step, edge): (u64, &str), seen: u64) -> bool {
+        self.announcements.were_seen(hash_key(step, edge), seen)
+    }
+
+    /// A receive of the peer's waits on this key, or without `seen`, no longer does.
+    pub fn on_ready(&mut self, (step, edge): (u64, &str), seen: Option<u64>) {
+        let is_ready = seen.is_some_and(|seen| self.is_for_next((step, edge), seen));
+        self.streams.set_ready(hash_key(step, edge), is_ready);
     }
 
     /// Tells the peer that a receive has taken a small value. That waits for another frame only if

@@ -3,13 +3,13 @@
 //! That a receive waits is only a hint. A value that is streamed to no receive is skipped, and stays
 //! on offer. So keys are known by their hashes, and may be forgotten.
 
-use std::{collections::BTreeSet, hash::BuildHasher};
+use std::collections::BTreeSet;
 
-use hashbrown::{DefaultHashBuilder, HashSet};
+use hashbrown::HashSet;
 
+use super::announcements::hash_key;
 use crate::protocol::ids::SendId;
 
-const BUCKETS: usize = 32;
 const MAX_KEYS: usize = 1024;
 
 #[derive(Default)]
@@ -19,14 +19,8 @@ pub struct Streams {
     /// Our values that the peer has asked for. The oldest goes first, since that is how receives
     /// take them.
     requested: BTreeSet<SendId>,
-    hasher: DefaultHashBuilder,
     /// The keys on which a receive of the peer's waits for our next value.
     ready: HashSet<u64>,
-    /// Values that we have announced, and that the peer has.
-    announced: u64,
-    seen: u64,
-    /// For keys by hash, the count of announcements up to their latest.
-    latest: [u64; BUCKETS],
     /// The edges whose last value from the peer could be streamed, whatever its step.
     warm: HashSet<u64>,
 }
@@ -68,45 +62,30 @@ impl Streams {
         self.requested.pop_first()
     }
 
-    /// A receive waits on this key, or no longer does, at a peer that had `seen` this many values.
-    pub fn on_ready(&mut self, (step, edge): (u64, &str), seen: Option<u64>) {
-        let key = self.hasher.hash_one((step, edge));
-        // Otherwise the receive may be for a value that is on its way, and then it asks for that.
-        match seen.is_some_and(|seen| self.latest[key as usize % BUCKETS] <= seen) {
-            true => insert_bounded(&mut self.ready, key),
-            false => _ = self.ready.remove(&key),
-        }
-    }
-
-    pub fn is_ready(&self, step: u64, edge: &str) -> bool {
-        self.ready.contains(&self.hasher.hash_one((step, edge)))
-    }
-
+    /// A receive of the peer's waits for our next value on the key with this hash, or no longer does.
     #[inline]
-    pub fn record_announced(&mut self, step: u64, edge: &str) {
-        let key = self.hasher.hash_one((step, edge));
-        self.announced += 1;
-        self.latest[key as usize % BUCKETS] = self.announced;
-        if !self.ready.is_empty() {
+    pub fn set_ready(&mut self, key: u64, is_ready: bool) {
+        if is_ready {
+            insert_bounded(&mut self.ready, key);
+        } else if !self.ready.is_empty() {
             self.ready.remove(&key);
         }
     }
 
+    pub fn is_ready(&self, step: u64, edge: &str) -> bool {
+        self.ready.contains(&hash_key(step, edge))
+    }
+
     #[inline]
     pub fn record_seen(&mut self, edge: &str, is_streamable: bool) {
-        self.seen += 1;
         if is_streamable {
-            insert_bounded(&mut self.warm, self.hasher.hash_one(edge));
+            insert_bounded(&mut self.warm, hash_key(0, edge));
         } else if !self.warm.is_empty() {
-            self.warm.remove(&self.hasher.hash_one(edge));
+            self.warm.remove(&hash_key(0, edge));
         }
     }
 
-    pub fn seen(&self) -> u64 {
-        self.seen
-    }
-
     pub fn is_warm(&self, edge: &str) -> bool {
-        !self.warm.is_empty() && self.warm.contains(&self.hasher.hash_one(edge))
+        !self.warm.is_empty() && self.warm.contains(&hash_key(0, edge))
     }
 }
