@@ -133,7 +133,7 @@ fn tune(socket: &TcpStream, pairing: &Pairing<'_>) {
     if pairing.local_addr().ip() == pairing.peer_addr().ip()
         || pairing.peer_addr().ip().is_loopback()
     {
-        // There is no network to be careful of, and pacing, as BBR's, only costs timer interrupts.
+        // There is no network to be careful of. Only sockets on a loopback address start out with this.
         let _ = socket.set_tcp_congestion(b"reno");
     }
 }

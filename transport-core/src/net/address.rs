@@ -8,7 +8,7 @@ use std::{
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use socket2::{Domain, Socket, Type};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 
 use crate::{Error, Result, protocol::DialFailure};
 
@@ -64,14 +64,29 @@ pub(crate) fn bind(address: &str, may_be_public: bool) -> Result<TcpListener> {
     Err(Error::io(doing(), failure))
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+/// A socket to listen on `address`, or to dial it.
+fn socket_for(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.ip().to_canonical().is_loopback() {
+        // Pacing only costs timer interrupts here. A connection that starts out with BBR stays paced,
+        // whatever it is given later.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+pub(super) async fn dial(address: SocketAddr) -> io::Result<TcpStream> {
+    TcpSocket::from_std_stream(socket_for(address)?.into()).connect(address).await
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = socket_for(address)?;
     // So that a worker can restart on its port at once.
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(4096)?;
     Ok(socket.into())
@@ -126,7 +141,7 @@ pub(crate) async fn connect(address: &str) -> Result<TcpStream, (DialFailure, Er
         if rank > 0 {
             tokio::time::sleep(STAGGER * rank).await;
         }
-        let stream = TcpStream::connect(candidate).await.map_err(|cause| (candidate, cause))?;
+        let stream = dial(candidate).await.map_err(|cause| (candidate, cause))?;
         // Dialling a free port of this host can, rarely, connect the socket to itself.
         match stream.local_addr() {
             Ok(local) if local != candidate => Ok(stream),
@@ -164,6 +179,17 @@ mod tests {
                 crate::Code::InvalidArgument,
                 "{bad}"
             );
+        }
+    }
+
+    #[tokio::test]
+    async fn both_ends_of_a_loopback_connection_start_out_with_reno() {
+        let listener = listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+        let dialled = dial(listener.local_addr().unwrap()).await.unwrap();
+        for end in [dialled, listener.accept().await.unwrap().0] {
+            let name = socket2::SockRef::from(&end).tcp_congestion().unwrap();
+            assert!(name.starts_with(b"reno\0"), "{}", name.escape_ascii());
         }
     }
 

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::{io::AsyncWriteExt, sync::oneshot};
 
 use super::{
+    address::dial,
     channel::{Preamble, broken},
     random,
 };
@@ -56,7 +57,7 @@ impl Drop for Expected<'_> {
 
 /// Opens the socket that the listener at `address` expects under `token`.
 pub(crate) async fn join(address: SocketAddr, token: &Token) -> Result<TcpStream> {
-    let mut socket = tokio::net::TcpStream::connect(address).await.map_err(broken)?;
+    let mut socket = dial(address).await.map_err(broken)?;
     socket.set_nodelay(true).map_err(broken)?;
     socket
         .write_all(&[Preamble::new(true, false).bytes(), token].concat())
