@@ -12,7 +12,8 @@ use crate::{
     Tensor, Value, WorkerName, net,
     protocol::{
         Action, Attachment, BulkPath, Capabilities, Choice, Command, Destination, Effect, Epoch,
-        Greeting, Job, Machine, OperationId, Part, Progress, ReceiveRequest, Started, Wanted, Work,
+        Greeting, Job, Machine, Marker, OperationId, Part, Progress, ReceiveRequest, Started,
+        Wanted, Work,
     },
     transport::{Chunk, Inbound},
     value::{Claimed, Out, Outgoing, Ties, codec},
@@ -177,7 +178,18 @@ pub fn session(mut bytes: &[u8]) {
                 _ => {}
             },
             14 => _ = machine.abort(1, None),
-            _ => _ = machine.ingest(peer, epoch, body, true),
+            _ if kind & 128 == 0 => _ = machine.ingest(peer, epoch, body, true),
+            _ => {
+                // Hardly any marker has the right checksum, so each kind is also acted on as it is.
+                let _ = Marker::starts(body).then(|| Marker::first(body));
+                let mut ids = &[*len & 127; 2][..];
+                let (send, serve) = codec::take(&mut ids).unwrap();
+                tasks.extend(machine.begin_stream(peer, epoch, send).map(Job::Receive));
+                machine.on_lent(peer, epoch, serve);
+                if let Some(job) = machine.next_stream(peer, epoch) {
+                    machine.served(job.id, Ok(()), Work::default());
+                }
+            }
         }
         settle(&mut machine, &mut tasks);
     }

@@ -13,8 +13,10 @@ use std::{
 };
 
 use integration_tests::data::{assert_pattern, assert_same, await_unclaimed, blank, bytes, tensor};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use tensorlane::{
-    Builder, Code, DType, Fate, Index, Region, Result, Shm, Tcp, Tensor, Worker, async_trait,
+    Buffer, Builder, Code, DType, DeviceId, Fate, Index, Region, Result, Shm, Tcp, Tensor, Worker,
+    async_trait,
     transport::{DirectLink, Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
     worker,
 };
@@ -127,12 +129,19 @@ fn start(name: &str, transport: Watched<dyn Transport>, tune: fn(Builder) -> Bui
 
 /// Runs `check` on `tcp` and `shm`, each with and without its direct path.
 fn on_each_link(tune: fn(Builder) -> Builder, check: impl Fn(&Worker, &Worker, &Seen)) {
-    for (is_tcp, is_direct) in [(true, true), (true, false), (false, true), (false, false)] {
+    on_links_of(|| Arc::new(Tcp::default()), tune, &check);
+    on_links_of(|| Arc::new(Shm::default()), tune, &check);
+}
+
+fn on_links_of(
+    transport: fn() -> Arc<dyn Transport>,
+    tune: fn(Builder) -> Builder,
+    check: impl Fn(&Worker, &Worker, &Seen),
+) {
+    for is_direct in [true, false] {
         let seen = Arc::<Seen>::default();
         let [a, b] = ["a", "b"].map(|name| {
-            let inner: Arc<dyn Transport> =
-                if is_tcp { Arc::new(Tcp::default()) } else { Arc::new(Shm::default()) };
-            start(name, Watched { seen: seen.clone(), is_direct, inner }, tune)
+            start(name, Watched { seen: seen.clone(), is_direct, inner: transport() }, tune)
         });
         a.add_peer("b", b.address()).unwrap();
         check(&a, &b, &seen);
@@ -200,6 +209,36 @@ fn views_with_short_and_long_runs_are_streamed_from_and_into_each_other() {
                 assert_same(out, source);
             }
             assert_eq!(seen.exposures.load(Relaxed), 0);
+        },
+    );
+}
+
+#[test]
+fn an_out_that_only_claims_to_be_writable_is_left_to_a_bulk_path_that_reports_it() {
+    const PAGE: usize = 64 << 10;
+    on_links_of(
+        || Arc::new(Tcp::default()),
+        |it| it,
+        |a, b, _| {
+            for protected in [0, 2, 4] {
+                // SAFETY: the mapping is this test's, and is never unmapped.
+                let pool = unsafe {
+                    let (access, none) = (ProtFlags::READ | ProtFlags::WRITE, std::ptr::null_mut());
+                    let start =
+                        mm::mmap_anonymous(none, 5 * PAGE, access, MapFlags::PRIVATE).unwrap();
+                    mm::mprotect(start.byte_add(protected * PAGE), PAGE, MprotectFlags::READ)
+                        .unwrap();
+                    Buffer::from_raw(start.cast(), 5 * PAGE, DeviceId::CPU, true, ())
+                };
+                let pool = Tensor::from_buffer(pool, DType::U8, &[5, PAGE]).unwrap();
+                let source = tensor(DType::U8, &[3, PAGE], 1);
+                let delivery = a.send("b", "k", &source).unwrap();
+                let out = pool.pages(0, [0, 2, 4]).unwrap();
+                let error = b.recv("a", "k").out(out).timeout(LIMIT).wait().unwrap_err();
+                assert_eq!(error.code(), Code::InvalidArgument, "{error}");
+                assert_same(b.recv("a", "k").timeout(LIMIT).wait().unwrap(), &source);
+                delivery.wait().unwrap();
+            }
         },
     );
 }
