@@ -25,6 +25,9 @@ use crate::{
 const CHUNK: usize = 512 << 10;
 /// Small enough to stay in the cache between packing and sending.
 const PACKED_CHUNK: usize = 256 << 10;
+/// A lender is idle while its peer fetches the pages from memory and confirms that. With values
+/// waiting, it does better to copy most of each meanwhile.
+const BACKLOG_LENDS_ONE_IN: usize = 3;
 const _: () = assert!(CHUNK <= Marker::MAX_CHUNK);
 
 #[derive(Default)]
@@ -66,9 +69,10 @@ pub enum Wrote {
 }
 
 impl Stream {
-    fn new(source: Source, connection: &Connection) -> Self {
+    fn new(source: Source, connection: &Connection, is_followed: bool) -> Self {
         let direct = connection.direct().filter(|_| source.has_long_runs());
         let lent = direct.map_or(0, |link| link.worth_lending(source.region()));
+        let lent = if is_followed { lent / BACKLOG_LENDS_ONE_IN } else { lent };
         let (lent, is_direct) = (lent.min(source.region().len()), direct.is_some());
         let loan = if lent > 0 { Loan::Lending } else { Loan::Settled };
         Self { source, offset: 0, chunk_end: 0, is_direct, lent, loan }
@@ -226,9 +230,9 @@ impl Writer {
             (is_drained, job) = batch
                 .feed(engine, |state| state.take_outgoing(connection, bytes, wants_stream, now));
             if let Some(job) = job {
-                let id = job.id;
+                let (id, is_followed) = (job.id, job.is_followed);
                 match Source::open(job) {
-                    Ok(source) => self.stream = Some(Stream::new(source, connection)),
+                    Ok(source) => self.stream = Some(Stream::new(source, connection, is_followed)),
                     Err(error) => batch.extend([end_source(engine, id, Err(error))]),
                 }
             }

@@ -58,7 +58,7 @@ pub struct Source {
 
 impl Source {
     pub fn open(job: StreamJob) -> Result<Self> {
-        let StreamJob { id, send, value, reading, checked } = job;
+        let StreamJob { id, send, value, reading, checked, .. } = job;
         let region = region_of(Claimed::source(value)?);
         Ok(Self { id, send, region, reading, sum: checked.then(HostSum::default) })
     }

@@ -249,6 +249,7 @@ impl Outbound {
         loop {
             let session = cx.peers.session(peer)?;
             let (send, checked) = (session.streams().next_request()?, session.is_checked());
+            let is_followed = session.streams().has_requests();
             let Some(Send { value: Some(value), delivery, serve, tasks, .. }) =
                 on_offer(&mut self.sends, peer, send)
             else {
@@ -261,7 +262,7 @@ impl Outbound {
                     (*serve, *tasks) = (Some(id), *tasks + 1);
                     delivery.begin_stream();
                     let value = value.distinct.value().clone();
-                    return Some(StreamJob { id, send, value, reading, checked });
+                    return Some(StreamJob { id, send, value, reading, checked, is_followed });
                 }
                 Err(error) => self.revoke(cx, send, error),
             }

@@ -56,6 +56,8 @@ pub struct StreamJob {
     pub value: Value,
     pub reading: Reading,
     pub checked: bool,
+    /// Whether the peer has asked for another value to follow it.
+    pub is_followed: bool,
 }
 
 /// The receiving half, or a whole copy within the worker.
