@@ -27,8 +27,8 @@ class PointToPoint:
     def send(self, tensors: list[torch.Tensor], rank: int, tag: int) -> dist.Work:
         (tensor,) = tensors
         peer = self._peer(rank)
-        # Flat, because the other backends let the two sides' shapes differ.
-        flat = _dense(tensor).resolve_conj().resolve_neg().reshape(-1)
+        dense = _dense(tensor)
+        flat = _flat(dense.resolve_conj().resolve_neg() if is_lazy(dense) else dense)
         try:
             handle = self._worker.send(peer, f"tag {tag}", flat)
         except Error as error:
@@ -43,7 +43,7 @@ class PointToPoint:
         handle: Handle[Any]
         try:
             staging = None if direct else Staging(self._worker, dense)
-            out = staging.buffer if staging else dense.view(-1)
+            out = staging.buffer if staging else _flat(dense)
             if peer is None:
                 handle = self._worker.start_recv_any(name, out=out)
             else:
@@ -137,6 +137,11 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its values are the negatives or the conjugates of those in its memory."""
     return tensor.is_neg() or tensor.is_conj()
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """The other backends let the two sides' shapes differ. It is a view, if it can be."""
+    return tensor if tensor.dim() == 1 and tensor.is_contiguous() else tensor.reshape(-1)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

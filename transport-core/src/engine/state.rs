@@ -124,7 +124,7 @@ impl State {
         &mut self.machine
     }
 
-    /// With a live connection this reads no clock, and writes the frame before anything else. It also says
+    /// With a live connection this writes the frame before anything else. It also says
     /// how many sends have come in a row on that.
     #[inline]
     pub fn send(
@@ -133,9 +133,9 @@ impl State {
         key: &Key,
         value: Outgoing,
     ) -> Result<(Started, Frames, usize)> {
-        let peer = self.machine.peer_id(&key.dst().worker);
+        let peer = self.machine(Instant::now()).peer_id(&key.dst().worker);
         let Some(connection) = self.connections.get(&peer) else {
-            let started = self.machine(Instant::now()).send(peer, (step, key), value, |_| {})?;
+            let started = self.machine.send(peer, (step, key), value, |_| {})?;
             return Ok((started, Frames::Nowhere, 0));
         };
         let mut is_left = false;

@@ -1,5 +1,7 @@
 //! Choosing how a value travels, and writing the frame that announces it.
 
+use std::time::Instant;
+
 use crate::{
     Result,
     protocol::{
@@ -33,7 +35,7 @@ impl Announcement<'_> {
     pub fn write(
         self,
         session: &mut Session,
-        eager_bytes: usize,
+        (now, eager_bytes): (Instant, usize),
         written: impl FnOnce(&mut Session),
     ) -> Result<TransferMode> {
         let Self { id, step, peer, to, value } = self;
@@ -79,7 +81,7 @@ impl Announcement<'_> {
             _ => written(session),
         }
         if let Addressee::Edge(edge) = to {
-            session.record_announced(step, edge);
+            session.record_announced(now, step, edge);
         }
         if mode == TransferMode::Eager {
             session.credit().take(id, cost);

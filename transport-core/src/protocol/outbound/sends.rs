@@ -95,7 +95,7 @@ impl Outbound {
             let to = Addressee::Edge(key.edge());
             Announcement { id, step, peer, to, value: &value }.write(
                 session,
-                cx.env.settings().eager_bytes,
+                (cx.env.now(), cx.env.settings().eager_bytes),
                 |session| write(session.journal()),
             )
         });
@@ -147,7 +147,7 @@ impl Outbound {
         let announced = match cx.peers.session(peer).zip(send.value.as_ref()) {
             Some((session, value)) => Announcement { id, step, peer, to, value }.write(
                 session,
-                cx.env.settings().eager_bytes,
+                (cx.env.now(), cx.env.settings().eager_bytes),
                 |_| {},
             ),
             None => Err(Error::unavailable("the peer is gone")),

@@ -1,6 +1,9 @@
 //! One session: its frames, its link, and whether the peer is still there.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     Attachment, Greeting, Journal, Standing,
@@ -25,6 +28,8 @@ use crate::{
 
 /// Dead steps of each kind that go ahead of a goodbye, after which no `Watch` gets its answer.
 const LAST_STEPS: usize = 16;
+/// Waiting for a slower reply would cost a blocked sender more than a write of its own costs us.
+const QUICK_REPLY: Duration = Duration::from_micros(15);
 
 pub struct Session {
     id: SessionId,
@@ -53,8 +58,10 @@ pub struct Session {
     announcements: Announcements,
     prefetches: Prefetches,
     streams: Streams,
-    /// Whether we have announced a value since a receive last took one of the peer's.
+    /// Whether we have announced a value just after a receive last took one of the peer's.
     has_replied: bool,
+    /// Until when a value of ours counts as such a reply.
+    reply_by: Option<Instant>,
     failover: Failover,
     pings: Pings,
 }
@@ -106,6 +113,7 @@ impl Session {
             prefetches: Prefetches::default(),
             streams: Streams::default(),
             has_replied: false,
+            reply_by: None,
             failover: Failover::default(),
             pings: Pings::default(),
         }
@@ -273,8 +281,8 @@ impl Session {
 
     /// We have announced a value on this key.
     #[inline]
-    pub fn record_announced(&mut self, step: u64, edge: &str) {
-        self.has_replied = true;
+    pub fn record_announced(&mut self, now: Instant, step: u64, edge: &str) {
+        self.has_replied |= self.reply_by.is_some_and(|by| now < by);
         self.prefetches.record_announced(step, edge);
         let key = hash_key(step, edge);
         self.announcements.record_ours(key);
@@ -306,11 +314,12 @@ impl Session {
         self.streams.set_ready(hash_key(step, edge), is_ready);
     }
 
-    /// Tells the peer that a receive has taken a small value. That waits for another frame only if
-    /// one is likely to come soon: the last take had a reply, or `more` values are there to take.
+    /// Tells the peer that a receive has taken a small value. That waits for another
+    /// frame only if one is likely to come soon: the last take had a quick reply, or `more` values are there to take.
     #[inline]
     pub fn send_taken(&mut self, env: &mut Env, id: SendId, more: bool) {
         let may_wait = std::mem::take(&mut self.has_replied) || more;
+        self.reply_by = Some(env.now() + QUICK_REPLY);
         self.journal.hold(&Frame::Taken { id });
         env.mark_unflushed(self.peer, !may_wait);
     }

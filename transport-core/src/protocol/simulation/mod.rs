@@ -8,8 +8,10 @@ mod fabric;
 mod history;
 mod random;
 mod scale;
+mod star;
 mod stream;
 mod task;
+mod verdicts;
 mod world;
 
 use std::{
