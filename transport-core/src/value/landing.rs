@@ -21,8 +21,6 @@ const MAX_SAVED: usize = 1 << 30;
 static SAVED: AtomicUsize = AtomicUsize::new(0);
 /// The bytes that are summed at a time.
 const STEP: usize = 64 << 10;
-/// Samples that are any closer have the processor fetch all that lies between them.
-const MIN_SAMPLE_STEP: usize = 1 << 10;
 
 pub(crate) struct Landing {
     /// `out`, arranged for the value.
@@ -252,10 +250,10 @@ impl Landing {
         })
     }
 
-    /// A checksum of up to a few hundred places, among them both ends of each tensor. It shows most changes, for a
+    /// A checksum of a few hundred places, among them both ends of each tensor. It shows most changes, for a
     /// cost that does not grow with the size. The receive must not have ended, or the value be unsaved.
     pub(crate) fn sample(&self) -> u32 {
-        self.sum(64, MIN_SAMPLE_STEP.max(self.form.nbytes() / 256))
+        self.sum(64, self.form.nbytes() / 256)
     }
 
     /// A checksum of `len` bytes every `step`, which is all of them unless that is longer.
