@@ -147,17 +147,15 @@ impl State {
         Ok((started, Frames::On(Arc::downgrade(connection)), connection.count_send()))
     }
 
-    /// With a live connection this reads no clock.
     #[inline]
     pub fn receive(&mut self, request: ReceiveRequest) -> Result<(Started, Frames)> {
+        self.machine.set_time(Instant::now());
         let is_named = !matches!(request.wanted, Wanted::Any);
         let peer = is_named.then(|| self.machine.peer_id(&request.key.src().worker));
         let frames = match peer.map(|peer| self.connections.get(&peer)) {
             Some(Some(connection)) => Frames::On(Arc::downgrade(connection)),
-            other => {
-                self.machine.set_time(Instant::now());
-                other.map_or(Frames::OnAnyConnection, |_| Frames::Nowhere)
-            }
+            Some(None) => Frames::Nowhere,
+            None => Frames::OnAnyConnection,
         };
         Ok((self.machine.receive(peer, request)?, frames))
     }
