@@ -20,7 +20,7 @@ use crate::{
     Key, Result, WorkerName,
     protocol::{
         Action, Attachment, Command, Effect, Greeting, IdMap, Machine, PeerId, ReceiveJob,
-        ReceiveRequest, SendId, ServeId, Started, StreamJob, TaskId, Urgency, Wanted,
+        ReceiveRequest, SendId, ServeId, Started, StreamJob, TaskId, Wanted,
     },
     value::Outgoing,
 };
@@ -133,18 +133,19 @@ impl State {
         key: &Key,
         value: Outgoing,
     ) -> Result<(Started, Frames, usize)> {
-        let peer = self.machine(Instant::now()).peer_id(&key.dst().worker);
+        let now = Instant::now();
+        let peer = self.machine(now).peer_id(&key.dst().worker);
         let Some(connection) = self.connections.get(&peer) else {
             let started = self.machine.send(peer, (step, key), value, |_| {})?;
             return Ok((started, Frames::Nowhere, 0));
         };
-        let mut is_left = false;
-        let write = |journal: &mut _| is_left = connection.write(journal, Urgency::Now);
+        let ((in_a_row, urgency), mut is_left) = (connection.count_send(now), false);
+        let write = |journal: &mut _| is_left = connection.write(journal, urgency);
         let started = self.machine.send(peer, (step, key), value, write)?;
         if is_left {
             self.machine.mark_unflushed(peer);
         }
-        Ok((started, Frames::On(Arc::downgrade(connection)), connection.count_send()))
+        Ok((started, Frames::On(Arc::downgrade(connection)), in_a_row))
     }
 
     #[inline]

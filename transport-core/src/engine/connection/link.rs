@@ -27,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Paths, PollTimer,
+    burst::Burst,
     fd_parker::FdParker,
     reader::{Found, Reader, Turn},
     spin::SpinStats,
@@ -75,6 +76,7 @@ pub struct Connection {
     /// Bytes of streams that were written with no caller spinning, since one last began to.
     undrained: AtomicUsize,
     sends_in_a_row: AtomicUsize,
+    burst: Mutex<Burst>,
     notifier: Arc<Notifier>,
     timer: PollTimer,
     /// Locked by the caller who sleeps on the link.
@@ -133,6 +135,7 @@ impl Connection {
             has_frames: AtomicBool::new(false),
             undrained: AtomicUsize::new(0),
             sends_in_a_row: AtomicUsize::new(0),
+            burst: Mutex::new(Burst::new(Instant::now())),
             waker: notifier.clone().into(),
             notifier,
             timer,
@@ -367,12 +370,19 @@ impl Connection {
         }
     }
 
-    /// Under the worker's lock: counts a send, and says how many have come with no spin between them.
+    /// Under the worker's lock: counts a send. Says how many have come with no spin between them, and how
+    /// soon its frame is to be written.
     #[inline]
-    pub fn count_send(&self) -> usize {
+    pub fn count_send(&self, now: Instant) -> (usize, Urgency) {
         let sends = self.sends_in_a_row.load(Relaxed).wrapping_add(1);
         self.sends_in_a_row.store(sends, Relaxed);
-        sends
+        match sends {
+            0 | 1 => {}
+            2 => *self.burst.lock() = Burst::new(now),
+            _ if self.burst.lock().holds(now) => return (sends, Urgency::Lazy),
+            _ => {}
+        }
+        (sends, Urgency::Now)
     }
 
     /// Reads what has come, unless another thread is doing so.

@@ -1,5 +1,6 @@
 //! A link in use: its transports, its frames, and how callers and the control thread poll it.
 
+mod burst;
 mod fd_parker;
 mod link;
 mod paths;

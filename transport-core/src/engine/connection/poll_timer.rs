@@ -22,8 +22,8 @@ use crate::{Error, Result};
 /// costs several round trips, so the wait grows to a small share of the time that callers have been spinning.
 pub const SHORTEST: Duration = Duration::from_millis(2);
 const LONGEST: Duration = Duration::from_millis(8);
-/// How long a stream or an offer waits for a caller.
-const HURRIED: Duration = Duration::from_micros(500);
+/// How long a stream, an offer or the end of a burst waits for a caller.
+pub const HURRIED: Duration = Duration::from_micros(500);
 const SHARE_OF_STREAK: u32 = 32;
 
 pub struct PollTimer {
