@@ -1,4 +1,4 @@
-//! Mid-size values, which callers move between the frames.
+//! Mid-size values, which callers move between the frames, and bursts of small ones.
 
 use std::{
     pin::pin,
@@ -263,6 +263,27 @@ fn receives_that_are_cancelled_anywhere_in_line_leave_every_value_to_the_next_in
                 }
                 deliveries.into_iter().for_each(|it| it.timeout(LIMIT).wait().unwrap());
             }
+        },
+    );
+}
+
+#[test]
+fn the_end_of_a_burst_arrives_though_its_sender_makes_no_further_call() {
+    on_each_link(
+        |it| it,
+        |a, b, _| {
+            let sources = Vec::from_iter((0..2000).map(|seed| bytes(8, seed)));
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    // Only a link whose callers have been spinning holds frames back.
+                    (0..50).for_each(|_| a.send("b", "warm", bytes(8, 0)).unwrap().wait().unwrap());
+                    sources.iter().for_each(|source| drop(a.send("b", "k", source).unwrap()));
+                });
+                (0..50).for_each(|_| drop(b.recv("a", "warm").timeout(LIMIT).wait().unwrap()));
+                for source in &sources {
+                    assert_same(b.recv("a", "k").timeout(LIMIT).wait().unwrap(), source);
+                }
+            });
         },
     );
 }
