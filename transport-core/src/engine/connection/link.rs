@@ -76,7 +76,8 @@ pub struct Connection {
     /// Bytes of streams that were written with no caller spinning, since one last began to.
     undrained: AtomicUsize,
     sends_in_a_row: AtomicUsize,
-    burst: Mutex<Burst>,
+    /// Only for a link that is a socket or encrypts. Others gain nothing from fewer writes.
+    burst: Option<Mutex<Burst>>,
     notifier: Arc<Notifier>,
     timer: PollTimer,
     /// Locked by the caller who sleeps on the link.
@@ -124,6 +125,8 @@ impl Connection {
             peer,
             epoch,
             parker: link.readable().and_then(|_| FdParker::new()).map(Mutex::new),
+            burst: (link.readable().is_some() || link.encrypts())
+                .then(|| Mutex::new(Burst::new(Instant::now()))),
             encrypts: link.encrypts(),
             link,
             paths,
@@ -135,7 +138,6 @@ impl Connection {
             has_frames: AtomicBool::new(false),
             undrained: AtomicUsize::new(0),
             sends_in_a_row: AtomicUsize::new(0),
-            burst: Mutex::new(Burst::new(Instant::now())),
             waker: notifier.clone().into(),
             notifier,
             timer,
@@ -376,10 +378,9 @@ impl Connection {
     pub fn count_send(&self, now: Instant) -> (usize, Urgency) {
         let sends = self.sends_in_a_row.load(Relaxed).wrapping_add(1);
         self.sends_in_a_row.store(sends, Relaxed);
-        match sends {
-            0 | 1 => {}
-            2 => *self.burst.lock() = Burst::new(now),
-            _ if self.burst.lock().holds(now) => return (sends, Urgency::Lazy),
+        match (sends, &self.burst) {
+            (2, Some(burst)) => *burst.lock() = Burst::new(now),
+            (3.., Some(burst)) if burst.lock().holds(now) => return (sends, Urgency::Lazy),
             _ => {}
         }
         (sends, Urgency::Now)
