@@ -38,6 +38,10 @@ const LEND_FROM: usize = 512 << 10;
 const LEND_RUNS_FROM: usize = 4096;
 /// The end of a value is copied. Reading that hides some of the round trip that confirms the rest.
 const COPIED_END: usize = 16 << 10;
+/// A lender is idle while its peer fetches the pages from memory and confirms that. If values are
+/// waiting, or this one is too large for the caches, it does better to copy most of it meanwhile.
+const LENT_ONE_IN: usize = 3;
+const MAX_CACHED: usize = 4 << 20;
 /// A pipe costs two descriptors and some of the user's quota, so it is closed after a rest this long.
 const PIPE_REST: Duration = Duration::from_millis(500);
 
@@ -204,9 +208,10 @@ impl DirectLink for FrameSocket {
         }))
     }
 
-    fn worth_lending(&self, source: &Region) -> usize {
+    fn worth_lending(&self, source: &Region, is_followed: bool) -> usize {
         let pays = source.len() >= LEND_FROM && source.mean_run_len() >= LEND_RUNS_FROM;
-        if self.lends && pays { source.len() - COPIED_END } else { 0 }
+        let lent = if self.lends && pays { source.len() - COPIED_END } else { 0 };
+        if is_followed || lent > MAX_CACHED { lent / LENT_ONE_IN } else { lent }
     }
 }
 

@@ -141,7 +141,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     """The other backends let the two sides' shapes differ. It is a view, if it can be."""
-    return tensor if tensor.dim() == 1 and tensor.is_contiguous() else tensor.reshape(-1)
+    return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

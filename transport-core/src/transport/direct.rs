@@ -40,9 +40,9 @@ pub trait DirectLink: Send + Sync {
 
     /// How many bytes at the front of `source` are worth lending. The engine confirms that they were
     /// intact once the peer has read them, but cannot call them back. So lend only to a peer that is
-    /// trusted with whatever those pages hold later.
-    fn worth_lending(&self, source: &Region) -> usize {
-        let _ = source;
+    /// trusted with whatever those pages hold later. `is_followed` says that another value waits behind it.
+    fn worth_lending(&self, source: &Region, is_followed: bool) -> usize {
+        let _ = (source, is_followed);
         0
     }
 }

@@ -25,10 +25,6 @@ use crate::{
 const CHUNK: usize = 512 << 10;
 /// Small enough to stay in the cache between packing and sending.
 const PACKED_CHUNK: usize = 256 << 10;
-/// A lender is idle while its peer fetches the pages from memory and confirms that. If values are
-/// waiting, or this one is too large for the caches, it does better to copy most of it meanwhile.
-const LENT_ONE_IN: usize = 3;
-const MAX_CACHED: usize = 4 << 20;
 const _: () = assert!(CHUNK <= Marker::MAX_CHUNK);
 
 #[derive(Default)]
@@ -72,8 +68,7 @@ pub enum Wrote {
 impl Stream {
     fn new(source: Source, connection: &Connection, is_followed: bool) -> Self {
         let direct = connection.direct().filter(|_| source.has_long_runs());
-        let lent = direct.map_or(0, |link| link.worth_lending(source.region()));
-        let lent = if is_followed || lent > MAX_CACHED { lent / LENT_ONE_IN } else { lent };
+        let lent = direct.map_or(0, |link| link.worth_lending(source.region(), is_followed));
         let (lent, is_direct) = (lent.min(source.region().len()), direct.is_some());
         let loan = if lent > 0 { Loan::Lending } else { Loan::Settled };
         Self { source, offset: 0, chunk_end: 0, is_direct, lent, loan }

@@ -1,11 +1,10 @@
 //! Choosing how a value travels, and writing the frame that announces it.
 
-use std::time::Instant;
-
 use crate::{
     Result,
     protocol::{
         PeerId,
+        env::Env,
         ids::{ReceiveId, SendId},
         session::Session,
         wire::{Frame, TransferMode},
@@ -35,7 +34,7 @@ impl Announcement<'_> {
     pub fn write(
         self,
         session: &mut Session,
-        (now, eager_bytes): (Instant, usize),
+        env: &Env,
         written: impl FnOnce(&mut Session),
     ) -> Result<TransferMode> {
         let Self { id, step, peer, to, value } = self;
@@ -43,8 +42,8 @@ impl Announcement<'_> {
         if let Addressee::Edge(_) = to {
             session.dead_steps().check(step)?;
         }
-        let small =
-            value.nbytes() == 0 || value.nbytes() <= eager_bytes && value.distinct.on_host();
+        let small = value.nbytes() == 0
+            || value.nbytes() <= env.settings().eager_bytes && value.distinct.on_host();
         // About the memory that it needs at the receiver.
         let cost = if small { HELD.of_value(value.whole()) + value.nbytes() } else { 0 };
         let is_streamable = value.nbytes() <= session.streams().limit() && value.distinct.on_host();
@@ -81,7 +80,7 @@ impl Announcement<'_> {
             _ => written(session),
         }
         if let Addressee::Edge(edge) = to {
-            session.record_announced(now, step, edge);
+            session.record_announced(env.now(), step, edge);
         }
         if mode == TransferMode::Eager {
             session.credit().take(id, cost);

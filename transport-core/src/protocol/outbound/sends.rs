@@ -93,11 +93,8 @@ impl Outbound {
         let linked = cx.peers.session(peer).filter(|session| session.epoch().is_some());
         let announced = linked.map(|session| {
             let to = Addressee::Edge(key.edge());
-            Announcement { id, step, peer, to, value: &value }.write(
-                session,
-                (cx.env.now(), cx.env.settings().eager_bytes),
-                |session| write(session.journal()),
-            )
+            Announcement { id, step, peer, to, value: &value }
+                .write(session, &cx.env, |session| write(session.journal()))
         });
         if !matches!(announced, Some(Ok(TransferMode::Eager) | Err(_))) {
             value.keep(source);
@@ -145,11 +142,9 @@ impl Outbound {
         let (step, peer, edge) = (send.operation.step(), send.peer, send.operation.key().edge());
         let to = send.answers.map_or(Addressee::Edge(edge), |(fetch, _)| Addressee::Fetch(fetch));
         let announced = match cx.peers.session(peer).zip(send.value.as_ref()) {
-            Some((session, value)) => Announcement { id, step, peer, to, value }.write(
-                session,
-                (cx.env.now(), cx.env.settings().eager_bytes),
-                |_| {},
-            ),
+            Some((session, value)) => {
+                Announcement { id, step, peer, to, value }.write(session, &cx.env, |_| {})
+            }
             None => Err(Error::unavailable("the peer is gone")),
         };
         cx.env.mark_unflushed(peer, true);

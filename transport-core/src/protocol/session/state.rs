@@ -310,12 +310,13 @@ impl Session {
 
     /// A receive of the peer's waits on this key, or without `seen`, no longer does.
     pub fn on_ready(&mut self, (step, edge): (u64, &str), seen: Option<u64>) {
-        let is_ready = seen.is_some_and(|seen| self.is_for_next((step, edge), seen));
-        self.streams.set_ready(hash_key(step, edge), is_ready);
+        let key = hash_key(step, edge);
+        let is_ready = seen.is_some_and(|seen| self.announcements.were_seen(key, seen));
+        self.streams.set_ready(key, is_ready);
     }
 
-    /// Tells the peer that a receive has taken a small value. That waits for another
-    /// frame only if one is likely to come soon: the last take had a quick reply, or `more` values are there to take.
+    /// Tells the peer that a receive has taken a small value. That waits for another frame only if
+    /// one is likely to come soon: the last take had a quick reply, or `more` values are there to take.
     #[inline]
     pub fn send_taken(&mut self, env: &mut Env, id: SendId, more: bool) {
         let may_wait = std::mem::take(&mut self.has_replied) || more;

@@ -91,7 +91,7 @@ fn every_frame_keeps_its_bytes() {
 }
 
 #[test]
-fn every_marker_keeps_its_bytes_and_is_no_frame() {
+fn every_marker_keeps_its_bytes_and_is_no_frame_and_shows_damage() {
     let markers = [
         (
             Marker::Chunk { id: Id::new(5 << 32 | 6), offset: 7, len: 300 },
@@ -114,6 +114,11 @@ fn every_marker_keeps_its_bytes_and_is_no_frame() {
         assert!(
             [Framing::Plain, Framing::Checked].iter().all(|it| it.first(bytes).unwrap().is_none())
         );
+        for bit in 0..8 * Marker::LEN {
+            let mut damaged = *bytes;
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(Marker::starts(&damaged) && Marker::first(&damaged).is_err(), "{bit}");
+        }
     }
 }
 

@@ -73,17 +73,7 @@ mod tests {
     use crate::protocol::wire::framing::MAX_FRAME;
 
     #[test]
-    fn a_marker_with_any_bit_flipped_is_a_damaged_marker_and_no_such_frame_is_one() {
-        let id = Id::new(5);
-        let (chunk, end) =
-            (Marker::Chunk { id, offset: 6, len: 7 }, Marker::End { id, checksum: 8 });
-        for marker in [chunk, Marker::Lent { serve: Id::new(5) }, end] {
-            for bit in 0..8 * Marker::LEN {
-                let mut bytes = marker.encode();
-                bytes[bit / 8] ^= 1 << (bit % 8);
-                assert!(Marker::starts(&bytes) && Marker::first(&bytes).is_err(), "{bit}");
-            }
-        }
+    fn no_frames_length_starts_a_marker_even_with_a_bit_flipped() {
         for len in (0..=MAX_FRAME as u32).step_by(1 << 24) {
             let flipped = (0..32).map(|bit| len ^ 1 << bit);
             assert!(flipped.chain([len]).all(|it| !Marker::starts(&it.to_le_bytes())), "{len}");
