@@ -95,6 +95,14 @@ pub(crate) async fn connect(
     let (tokens, opened) = ([ours.token, theirs.token], started.elapsed());
     let trial = Trial::expose(&memory, pairing).await?;
     let tried = async { tokio::try_join!(try_frames(&link, tokens), trial.run(&memory, tokens)) };
+    // A peer whose own trial has failed answers nothing more.
+    let tried = async {
+        tokio::select! {
+            biased;
+            tried = tried => tried,
+            error = pairing.failure() => Err(error),
+        }
+    };
     timeout(TRIAL_LIMIT, tried).await.map_err(|_| {
         Error::unavailable(format!("UCX did not reach the peer ({})", link.detail()))
             .with_remedy("check the fabric and the firewall, or choose others with UCX_TLS")

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::runtime::Handle;
 
-use crate::{CopyRegistry, Device, Result, Settings, value::codec};
+use crate::{CopyRegistry, Device, Error, Result, Settings, value::codec};
 
 /// The authenticated, encrypted handshake with one peer, lent to [`Transport::connect`].
 ///
@@ -28,6 +28,9 @@ pub struct Pairing<'a> {
 pub trait Handshake: Send + Sync {
     async fn exchange(&mut self, ours: &[u8]) -> Result<Vec<u8>>;
     async fn sockets(&mut self, count: usize) -> Result<Vec<TcpStream>>;
+    async fn failure(&mut self) -> Error {
+        std::future::pending().await
+    }
 }
 
 /// What a [`Pairing`] reports. Its methods describe the fields.
@@ -128,5 +131,14 @@ impl<'a> Pairing<'a> {
     /// As [`exchange`](Self::exchange), or why a connection failed.
     pub async fn sockets(&mut self, count: usize) -> Result<Vec<TcpStream>> {
         self.handshake.sockets(count).await
+    }
+
+    /// Ends if the peer gives this transport up before its next exchange, with its reason. Race it
+    /// against a step that needs the peer's help. In a plugin it never ends.
+    ///
+    /// # Cancel safety
+    /// Dropping it loses no message.
+    pub async fn failure(&mut self) -> Error {
+        self.handshake.failure().await
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Negotiation<'a> {
     joins: &'a Joins,
     /// The peer's verdict on this transport, if it came while we expected something else.
     verdict: Option<Result<Capabilities>>,
+    /// The peer's next data, if that came while we listened for its failure.
+    early: Option<Vec<u8>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,6 +37,17 @@ impl Handshake for Negotiation<'_> {
         match self.recv().await? {
             Some(theirs) => Ok(theirs),
             None => Err(self.verdict.clone().and_then(Result::err).unwrap_or_else(out_of_step)),
+        }
+    }
+
+    async fn failure(&mut self) -> Error {
+        match self.recv().await {
+            Ok(data) => self.early = data,
+            Err(error) => return error,
+        }
+        match &self.verdict {
+            Some(Err(error)) => error.clone(),
+            _ => std::future::pending().await,
         }
     }
 
@@ -59,13 +72,13 @@ impl Handshake for Negotiation<'_> {
 
 impl<'a> Negotiation<'a> {
     pub(super) fn new(channel: &'a mut Channel, joins: &'a Joins) -> Self {
-        Self { channel, joins, verdict: None }
+        Self { channel, joins, verdict: None, early: None }
     }
 
     /// The peer's next bytes, or `None` once it has given its verdict.
     async fn recv(&mut self) -> Result<Option<Vec<u8>>> {
-        if self.verdict.is_some() {
-            return Ok(None);
+        if self.early.is_some() || self.verdict.is_some() {
+            return Ok(self.early.take());
         }
         self.verdict = Some(match self.channel.recv().await? {
             Message::Data(bytes) => return Ok(Some(bytes.to_vec())),
