@@ -412,12 +412,16 @@ fn overwrite_after_a_cancel(stream_bytes: Option<usize>) {
             return delivery.wait().is_err();
         }
         let overwritten = source.copy_from(&other).is_ok();
-        match b.recv("a", "k").wait() {
+        // A stream that was written whole before the source changed may still reach this receive.
+        let second = b.recv("a", "k").wait();
+        let is_lost = second.is_err();
+        match second {
             Ok(value) => assert_pattern(value, LEN, 1),
             lost => assert_refused(lost, Code::DataLoss, "overwritten"),
         }
-        assert_eq!(delivery.wait().is_err(), overwritten);
-        overwritten
+        assert_eq!(delivery.wait().is_err(), is_lost);
+        assert!(overwritten || !is_lost);
+        is_lost
     });
     assert!(caught, "no cancel came at that moment");
 }
