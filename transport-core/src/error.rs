@@ -149,7 +149,8 @@ impl Error {
         self.edit(|details| details.code = code)
     }
 
-    pub(crate) fn with_peer(self, peer: &WorkerName) -> Self {
+    /// Names the peer that the operation needed.
+    pub fn with_peer(self, peer: &WorkerName) -> Self {
         self.edit(|details| details.peer = Some(peer.clone()))
     }
 

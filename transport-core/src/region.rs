@@ -272,7 +272,7 @@ impl Region {
     /// [`Device::mark`](crate::Device::mark). A region that the engine lends has none left.
     pub fn streams(&self) -> Vec<(&DeviceId, Option<Stream>)> {
         let tensors = self.parts().map(|(tensor, _)| tensor).take_while(|_| !self.settled);
-        let on_devices = tensors.filter(|tensor| !tensor.buffer().on_host());
+        let on_devices = tensors.filter(|tensor| tensor.follows_stream());
         let streams = on_devices.map(|tensor| (tensor.device(), tensor.stream()));
         streams.collect::<indexmap::IndexSet<_>>().into_iter().collect()
     }

@@ -37,7 +37,7 @@ impl Engine {
     fn mark(&self, value: &Value) -> Result<Value> {
         let mut marks = HashMap::new();
         value.map_tensors(&mut |tensor| {
-            if tensor.device().is_host() {
+            if !tensor.follows_stream() {
                 return Ok(tensor.clone());
             }
             let mark = match marks.entry((tensor.device().clone(), tensor.stream())) {

@@ -64,8 +64,15 @@ struct View {
     nbytes: usize,
     layout: Layout,
     plan: Plan,
+    order: Order,
+}
+
+/// What a use of a device's tensor has to wait for.
+#[derive(Clone, Default)]
+struct Order {
     stream: Option<Stream>,
     mark: Option<Mark>,
+    is_settled: bool,
 }
 
 /// The work that was queued on a tensor's stream when it was handed to a worker.
@@ -121,7 +128,7 @@ impl Tensor {
             }
             layout.axes.iter_mut().zip(strides).for_each(|(axis, &stride)| axis.stride = stride);
         }
-        Self::assemble(buffer, dtype, layout, (None, None))
+        Self::assemble(buffer, dtype, layout, Order::default())
     }
 
     pub(crate) fn packed_strings(buffer: Buffer, shape: &[usize]) -> Self {
@@ -131,40 +138,21 @@ impl Tensor {
     fn whole(buffer: Buffer, dtype: DType, shape: &[usize]) -> Self {
         let (nbytes, layout) = (buffer.len(), Layout::dense(shape));
         let (shape, plan) = (shape.into(), Plan::whole(nbytes));
-        Self(Arc::new(View {
-            buffer,
-            dtype,
-            shape,
-            nbytes,
-            layout,
-            plan,
-            stream: None,
-            mark: None,
-        }))
+        Self(Arc::new(View { buffer, dtype, shape, nbytes, layout, plan, order: Order::default() }))
     }
 
-    fn assemble(
-        buffer: Buffer,
-        dtype: DType,
-        layout: Layout,
-        (stream, mark): (Option<Stream>, Option<Mark>),
-    ) -> Result<Self> {
+    fn assemble(buffer: Buffer, dtype: DType, layout: Layout, order: Order) -> Result<Self> {
         let shape = layout.shape();
         let nbytes = dtype.size_of(&shape)?;
         let plan = match dtype.bits() {
             Some(bits) if nbytes > 0 => Plan::new(&layout, bits, buffer.len())?,
             _ => Plan::whole(0),
         };
-        Ok(Self(Arc::new(View { buffer, dtype, shape, nbytes, layout, plan, stream, mark })))
+        Ok(Self(Arc::new(View { buffer, dtype, shape, nbytes, layout, plan, order })))
     }
 
     fn view(&self, layout: Layout) -> Result<Self> {
-        Self::assemble(
-            self.buffer().clone(),
-            self.dtype(),
-            layout,
-            (self.stream(), self.0.mark.clone()),
-        )
+        Self::assemble(self.buffer().clone(), self.dtype(), layout, self.0.order.clone())
     }
 
     /// The view that an index expression chooses. For byte strings it is a copy.
@@ -210,22 +198,36 @@ impl Tensor {
     /// This tensor, to be read or written only after the work that is queued on its device's
     /// `stream` when it is handed to a worker. Without this, the device's default stream counts.
     pub fn with_stream(mut self, stream: Stream) -> Self {
-        Arc::make_mut(&mut self.0).stream = Some(stream);
+        Arc::make_mut(&mut self.0).order = Order { stream: Some(stream), ..Order::default() };
         self
+    }
+
+    /// This tensor, and its views, to be read or written without waiting for any stream. It is for a
+    /// caller that has [waited](crate::Worker::mark_streams) already.
+    pub fn settled(mut self) -> Self {
+        if !self.buffer().on_host() {
+            Arc::make_mut(&mut self.0).order = Order { is_settled: true, ..Order::default() };
+        }
+        self
+    }
+
+    /// Whether a use of it has to wait for a stream.
+    pub(crate) fn follows_stream(&self) -> bool {
+        !self.buffer().on_host() && !self.0.order.is_settled
     }
 
     /// The stream given to [`with_stream`](Self::with_stream).
     pub fn stream(&self) -> Option<Stream> {
-        self.0.stream
+        self.0.order.stream
     }
 
     pub(crate) fn with_mark(mut self, mark: Mark) -> Self {
-        Arc::make_mut(&mut self.0).mark = Some(mark);
+        Arc::make_mut(&mut self.0).order.mark = Some(mark);
         self
     }
 
     pub(crate) fn mark(&self) -> Option<&Mark> {
-        self.0.mark.as_ref()
+        self.0.order.mark.as_ref()
     }
 
     /// The element type.

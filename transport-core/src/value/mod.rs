@@ -115,6 +115,12 @@ impl Value {
         })
     }
 
+    /// Each tensor that is the very same view as an earlier one, as tied weights are, with the first
+    /// of its kind. They are numbered as [`tensors`](Self::tensors) gives them, and come in order.
+    pub fn ties(&self) -> Vec<(usize, usize)> {
+        Ties::of(self).0
+    }
+
     /// Like iterating over [`tensors`](Self::tensors), but cheaper for just one.
     #[inline]
     pub(crate) fn for_each_tensor(&self, mut visit: impl FnMut(&Tensor)) {

@@ -122,7 +122,7 @@ impl Value {
     }
 
     /// Whether the two have a byte in common, or interleave too finely to tell.
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         self.any_clash(other, |few, many| {
             let Some(mut runs) = sorted_runs(few) else { return true };
             let mut reach = 0;
@@ -146,8 +146,11 @@ impl Value {
     }
 
     /// Refuses a destination that covers a byte twice: it could not hold what is sent.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if it does, or if it interleaves too finely to tell.
     #[inline]
-    pub(crate) fn check_disjoint(&self) -> Result<()> {
+    pub fn check_disjoint(&self) -> Result<()> {
         match self {
             Self::Tensor(tensor) if tensor.is_plainly_disjoint() => Ok(()),
             _ => self.check_all_disjoint(),

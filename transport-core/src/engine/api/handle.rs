@@ -91,6 +91,13 @@ impl<T> Handle<T> {
         self
     }
 
+    /// Has a wait for it park at once, where it would first poll the link for the `spin` time. That
+    /// suits a task that waits for many operations, or for one that may take long.
+    pub fn without_spin(mut self) -> Self {
+        self.spun = true;
+        self
+    }
+
     /// Lets it run to its end with nobody waiting. A receive then consumes its value.
     pub fn detach(mut self) {
         self.operation = None;
@@ -115,7 +122,6 @@ impl<T> Handle<T> {
 
     /// Promises that the caller touches no `out` before it has taken the result or dropped this,
     /// so that no copy need be kept for a drop.
-    #[doc(hidden)]
     pub fn mark_awaited(&self) {
         self.slot.mark_awaited();
     }

@@ -1,6 +1,7 @@
 //! What users call: the worker, and the handles of its operations.
 
 mod handle;
+mod local;
 mod receive;
 mod worker;
 

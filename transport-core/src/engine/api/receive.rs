@@ -76,6 +76,13 @@ impl<T> Receive<T> {
         self
     }
 
+    /// Has a mid-size value take its transport's bulk path, where it would be streamed. That takes
+    /// longer to begin, and on one host saves a copy, so it suits many receives at once.
+    pub fn bulk(mut self) -> Self {
+        self.placement.bulk = true;
+        self
+    }
+
     /// Takes only this part. For fetches only.
     pub fn select(self, select: Select) -> Self {
         Self { select, ..self }

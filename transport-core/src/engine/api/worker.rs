@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Attributes, Code, DType, DeviceId, Error, Key, PendingKey, RemoteRendezvous, Result, Route,
-    Spec, Stats, Tensor, ToWorkerName, Value, WorkerName,
+    Settings, Spec, Stats, Tensor, ToWorkerName, Value, WorkerName,
     engine::{Config, Engine, state::Frames},
     net,
     protocol::{OperationId, Outcome, Received, Started, Wanted},
@@ -59,7 +59,7 @@ impl Worker {
     }
 
     #[inline]
-    fn engine(&self) -> &Arc<Engine> {
+    pub(super) fn engine(&self) -> &Arc<Engine> {
         &self.owner.0
     }
 
@@ -76,6 +76,11 @@ impl Worker {
     /// The random number that tells this run of the worker from any other with its name.
     pub fn incarnation(&self) -> u64 {
         self.engine().incarnation
+    }
+
+    /// The limits and tuning that it was started with.
+    pub fn settings(&self) -> &Settings {
+        &self.engine().config.settings
     }
 
     /// The step of this handle's transfers.

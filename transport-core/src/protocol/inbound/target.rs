@@ -60,7 +60,8 @@ impl Target {
     /// Whether the link's reader can put a value there by itself.
     pub fn can_stream(&self) -> bool {
         let is_ordinary = || self.placement.is_plain() && !self.placement.mapped;
-        self.out.as_ref().map_or_else(is_ordinary, |out| out.claimed.on_host())
+        !self.placement.bulk
+            && self.out.as_ref().map_or_else(is_ordinary, |out| out.claimed.on_host())
     }
 
     /// Whether the value from `peer` on this edge is likely to be one that is streamed.
