@@ -41,6 +41,7 @@ mod tensor;
 mod transfer;
 mod value;
 mod wait;
+mod weights;
 mod worker;
 
 use std::ffi::OsString;
@@ -77,6 +78,7 @@ mod _native {
         publication::Publication,
         run_command,
         tensor::{PyTensor, empty, pages},
+        weights::{Publisher, Subscriber},
         worker::Worker,
     };
 

@@ -68,6 +68,7 @@ pub(crate) fn length(object: &Bound<'_, PyAny>) -> Option<usize> {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub(crate) rank: Limit,
     pub(crate) name: Limit,

@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
 from types import GenericAlias
 from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final
 
@@ -20,6 +20,8 @@ __all__ = [
     "Handle",
     "Notifier",
     "Publication",
+    "Publisher",
+    "Subscriber",
     "Tensor",
     "Worker",
     "__version__",
@@ -231,3 +233,40 @@ def wait_for_deferred() -> None: ...
 def take_records() -> list[tuple[int, str]]: ...
 def close_all(timeout: float | None = None) -> None: ...
 def run_command(launcher: Sequence[str], arguments: Sequence[str]) -> int: ...
+
+@final
+class Publisher:
+    def __new__(
+        cls,
+        worker: Worker,
+        name: str,
+        root: str,
+        place: tuple[int, int],
+        dtype: str | None,
+        keep: int,
+        delta: bool,
+    ) -> Self: ...
+    def publish(self, state: dict[str, Any], version: int, copy: bool, stream: object) -> None: ...
+    def retire(self, version: int | None) -> None: ...
+    def close(self, timeout: float | None) -> None: ...
+    def counters(self) -> list[int]: ...
+
+@final
+class Subscriber:
+    def __new__(cls, worker: Worker, name: str, root: str, relay: bool) -> Self: ...
+    def wait(self, after: int | None, timeout: float | None) -> int: ...
+    def describe(
+        self, version: int | None, timeout: float | None
+    ) -> tuple[int, list[tuple[str, str, list[int], int]]]: ...
+    def update(
+        self,
+        out: dict[str, Any],
+        version: int | None,
+        timeout: float | None,
+        stream: object,
+        report: Callable[[], None] | None,
+    ) -> int: ...
+    def release(self, timeout: float | None) -> None: ...
+    def close(self, timeout: float | None) -> None: ...
+    def progress(self) -> tuple[int, int, int] | None: ...
+    def counters(self) -> list[int]: ...

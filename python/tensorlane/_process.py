@@ -6,6 +6,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from . import _native
 
@@ -21,6 +23,7 @@ class _State:
         # Keeps records in order. Reentrant, because a handler or a signal may close a worker.
         self.logging = threading.RLock()
         self.starting = threading.RLock()
+        self.at_exit = WeakKeyDictionary[Any, Callable[[Any, float | None], None]]()
 
 
 _state = _State()
@@ -101,12 +104,20 @@ def silent_exit() -> SystemExit:
     return SystemExit()
 
 
+def call_at_exit(owner: object, close: Callable[[Any, float | None], None]) -> None:
+    """Has `close` called with `owner` and a timeout before the workers close, if that still lives."""
+    _state.at_exit[owner] = close
+
+
 def _exit() -> None:
     _state.exiting_thread = threading.get_ident()
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    # At a prompt, an interrupt ends a statement and not the program.
+    timeout = 0 if interrupted and not hasattr(sys, "ps1") else None
     try:
-        # At a prompt, an interrupt ends a statement and not the program.
-        _native.close_all(0 if interrupted and not hasattr(sys, "ps1") else None)
+        for owner, close in list(_state.at_exit.items()):
+            close(owner, timeout)
+        _native.close_all(timeout)
     except KeyboardInterrupt:
         _native.close_all(0)
     flush_logs()

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Literal, NoReturn, Self, TypedDict, Unpack
 
 from . import _native, _process
+from ._errors import FailedPrecondition
 
 
 class Settings(TypedDict, total=False):
@@ -127,6 +128,8 @@ class Worker(_native.Worker):
 
     # Until it has closed: the resolver, and the engine's way to it.
     _resolver: tuple[Callable[[str], str | None], _WeakResolver] | None = None
+    # What is built on it, and closes first.
+    _closers: dict[object, Callable[[float | None], None]]
 
     def __new__(
         cls,
@@ -152,7 +155,7 @@ class Worker(_native.Worker):
             resolver=resolver,
             **settings,
         )
-        self._resolver = held
+        self._resolver, self._closers = held, {}
         return self
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -166,7 +169,21 @@ class Worker(_native.Worker):
         with contextlib.suppress(RuntimeError):
             _thread.start_new_thread(self._close_and_release, (None,))
 
+    def _close_first(self, key: object, close: Callable[[float | None], None]) -> None:
+        """Has `close` called before the worker closes. What had this key before is closed now."""
+        replaced, self._closers[key] = self._closers.get(key), close
+        _process.call_at_exit(self, Worker._run_closers)
+        if replaced:
+            replaced(0)
+
+    def _run_closers(self, timeout: float | None) -> None:
+        for key in list(self._closers):
+            # They refuse in a forked child, and once another thread has closed the worker.
+            with contextlib.suppress(KeyError, FailedPrecondition):
+                self._closers.pop(key)(timeout)
+
     def _close_and_release(self, timeout: float | None) -> None:
+        self._run_closers(timeout)
         self._close(timeout)
         held, self._resolver = self._resolver, None
         if held:

@@ -19,7 +19,8 @@
 //! ```
 //!
 //! Start with [`worker`] and [`Worker`]. A framework sets a worker up with those, and then moves its
-//! values through [`RemoteRendezvous`], which it can wrap or mock.
+//! values through [`RemoteRendezvous`], which it can wrap or mock. [`weights`] keeps readers up to
+//! date with a sharded trainer.
 //!
 //! Each backend is a feature. `shm`, `tcp` with `tls`, `quic` and `plugins` are on by default;
 //! `rdma`, `ucx` and `cuda` are not. A library should turn off `cli`.
@@ -64,5 +65,6 @@ pub use transport_tcp::Quic;
 pub use transport_tcp::Tcp;
 #[cfg(feature = "ucx")]
 pub use transport_ucx::Ucx;
+pub use weight_sync as weights;
 
 pub use self::builder::{Builder, worker};

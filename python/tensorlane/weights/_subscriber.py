@@ -1,0 +1,108 @@
+"""A reader."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, Self
+
+from .. import _native
+from .._values import TensorSpec
+from .._worker import Worker, _linger_after
+from ._arguments import members, optional_number
+from ._reports import Description, Progress, Stats
+
+
+class Subscriber:
+    """One reader of a trainer's weights. It follows the trainer across restarts.
+
+    Args:
+        worker: This reader's worker. Other readers dial its address.
+        name: The name of the weights.
+        root: The worker of the trainer's rank 0, which must be a peer.
+        relay: Whether it takes bytes from readers with the same boxes, and serves them.
+
+    While the root is away, a call waits for it for the worker's `connect_limit`, and then raises
+    `Unavailable`. Any thread may call it. Updates take turns.
+    """
+
+    def __init__(self, worker: Worker, name: str, root: str = "trainer", relay: bool = True) -> None:
+        self._native = _native.Subscriber(worker, name, root, bool(relay))
+        self._worker, self._title = worker, f"{name!r} at {root}"
+        key = object()
+        worker._close_first(key, self._native.close)
+        weakref.finalize(self, worker._closers.pop, key, None).atexit = False
+
+    def wait(self, after: int | None = None, timeout: float | None = None) -> int:
+        """The newest whole version, once there is one above `after`.
+
+        If this reader had `after` from before a restart of the trainer, any version since is newer.
+        After `timeout` seconds it raises `DeadlineExceeded`, naming the ranks that are missing.
+        """
+        return self._native.wait(optional_number(after, "after"), timeout)
+
+    def update(
+        self,
+        out: Mapping[str, Any],
+        version: int | None = None,
+        timeout: float | None = None,
+        *,
+        progress: Callable[[Progress], object] | None = None,
+        stream: object = None,
+    ) -> int:
+        """Fills `out` in place with `version`, or with `None` the newest, and returns its number.
+
+        `out` is like a publisher's `state`, with any of its names, any boxes, and any floating-point
+        types. A version that is yet to come is waited for, and one that was skipped or has been
+        retired is `NotFound`. `progress` is called on this thread, ten times a second and at the end.
+
+        If it fails after anything was written, the error says that `out` is mixed, and the next
+        update mends it.
+        """
+        version = optional_number(version, "version")
+
+        def report() -> None:
+            if progress and (now := self.progress()):
+                progress(now)
+
+        reporter = report if progress else None
+        return self._native.update(members(out, "out"), version, timeout, stream, reporter)
+
+    def describe(self, version: int | None = None, timeout: float | None = None) -> Description:
+        """A dict from the names in `version`, or in the newest, to their dtypes and global shapes."""
+        version, rows = self._native.describe(optional_number(version, "version"), timeout)
+        specs = ((name, TensorSpec(dtype, tuple(shape), size)) for name, dtype, shape, size in rows)
+        description = Description(specs)
+        description.version = version
+        return description
+
+    def progress(self) -> Progress | None:
+        """How far the latest update has come, or `None` if that has not begun to fetch."""
+        row = self._native.progress()
+        return Progress(*row) if row else None
+
+    def stats(self) -> Stats:
+        """The counters so far."""
+        return Stats(*self._native.counters())
+
+    def release(self, timeout: float | None = None) -> None:
+        """Stops serving the last `out`, and lets go of its memory.
+
+        Readers that are taking it may finish within `timeout`, or else the worker's `linger` time.
+        """
+        self._native.release(timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Fails all its calls, present and future, and then does as `release`."""
+        if not self._worker.closed:
+            self._native.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        self.close(_linger_after(exception))
+
+    def __repr__(self) -> str:
+        return f"<tensorlane.weights.Subscriber {self._title}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Subscriber stays in its process")
