@@ -61,16 +61,26 @@ impl<'a> Target<'a> {
 }
 
 impl Plan {
+    /// A reader that `is_near` the trainers, on their host, has no slow link to keep busy, and gains
+    /// more from few chunks.
+    ///
     /// # Errors
     /// `InvalidArgument`, naming the tensor, if `wanted` does not fit `layout`.
-    pub(crate) fn new((layout_id, layout): (Digest, &Layout), wanted: &Wanted) -> Result<Self> {
+    pub(crate) fn new(
+        (layout_id, layout): (Digest, &Layout),
+        wanted: &Wanted,
+        is_near: bool,
+    ) -> Result<Self> {
         let mut targets = targets(layout, wanted)?;
         targets.sort_by_key(Target::key);
         let wire_bytes = |it: &Target<'_>| {
             let Types { wire, local, .. } = types(&layout.0[it.tensor as usize], it.shard);
             it.shard.tensor.nbytes() / width(local) * width(wire)
         };
-        let mut chunker = Chunker::for_total(targets.iter().map(wire_bytes).sum());
+        let mut chunker = match is_near {
+            true => Chunker::for_total(usize::MAX),
+            false => Chunker::for_total(targets.iter().map(wire_bytes).sum()),
+        };
         let (mut copies, mut checks) = (Vec::new(), Vec::new());
         let mut filled = HashMap::<usize, &Target<'_>>::new();
 

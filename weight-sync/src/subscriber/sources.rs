@@ -38,6 +38,10 @@ impl Peers {
         }
     }
 
+    pub fn host(&self) -> Host {
+        self.host
+    }
+
     async fn open(&self, server: &Contact, topic: u64, patience: Duration) -> Result<Link> {
         // The user's way to the root may be the only one that works.
         if server.worker != self.root.to_string() && server.introduce(&self.worker, self.host)? {

@@ -167,7 +167,8 @@ impl Update<'_> {
         stop: &Stop,
     ) -> Result<Digest> {
         let (shared, Found { version, layout_id, ranks, bases, .. }) = (self.shared, found);
-        let plan = stop.unless(self.plan(root.run(), (layout_id, layout))).await?;
+        let is_near = ranks.iter().all(|rank| rank.host == shared.peers.host());
+        let plan = stop.unless(self.plan(root.run(), (layout_id, layout), is_near)).await?;
         let tensors = self.wanted.tensors().clone();
         let filled = self.turn.filled.filter(|it| (it.0, it.1) == (root.run(), plan.id));
         let base = filled.map(|it| it.2).filter(|it| bases.contains(it));
@@ -213,6 +214,7 @@ impl Update<'_> {
         &mut self,
         run: u64,
         (layout_id, layout): (Digest, Arc<Layout>),
+        is_near: bool,
     ) -> Result<Arc<Plan>> {
         let key = (run, layout_id, self.wanted.signature());
         if let Some((_, plan)) = self.turn.plan.as_ref().filter(|it| it.0 == key) {
@@ -220,7 +222,7 @@ impl Update<'_> {
         }
         let wanted = self.wanted.clone();
         let plan = blocking(self.shared.worker.runtime(), move || {
-            Plan::new((layout_id, &layout), &wanted)
+            Plan::new((layout_id, &layout), &wanted, is_near)
         });
         let plan = Arc::new(plan.await?);
         self.shared.meter.count(|it| it.plans += 1);
