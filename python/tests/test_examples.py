@@ -1,4 +1,4 @@
-"""The examples, and the samples in the manual. The pipeline is in test_torch.py."""
+"""The examples, and the samples in the manual. Others are in test_torch.py and test_weights_torch.py."""
 
 import re
 import sys
@@ -7,17 +7,9 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PAGES = [Path(__file__).parents[2] / page for page in ("README.md", "docs/python.md")]
+PAGES = [Path(__file__).parents[2] / page for page in ("README.md", "docs/python.md", "docs/weights.md")]
 MANUAL = "".join(page.read_text() for page in PAGES)
 SAMPLES = re.findall(r"^```python\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)
-
-
-def test_each_reader_of_the_weight_sync_gets_only_its_shard(start):
-    assert start(sys.executable, EXAMPLES / "weight_sync.py").finish().splitlines() == [
-        "version 1 reached 3 readers",
-        "version 2 reached 3 readers",
-        f"sent {2 * 2 * 768 * 768 * 4} bytes",
-    ]
 
 
 def test_the_kv_cache_is_handed_over(start):
@@ -49,6 +41,7 @@ def test_a_sample_of_the_manual_runs(start, tmp_path, number):
 def test_the_packages_docstring_runs():
     import doctest
 
-    import tensorlane
+    import tensorlane.weights
 
     assert doctest.testmod(tensorlane) == (0, 2)
+    assert doctest.testmod(tensorlane.weights) == (0, 3)

@@ -24,7 +24,9 @@ pub struct Holder {
 /// The distinct boxes in sorted order, under a binary tree of their bounds.
 pub struct BoxIndex {
     axes: usize,
-    spans: Vec<Span>,
+    /// All boxes as they were listed, and the place there of each distinct one.
+    listed: Vec<Span>,
+    distinct: Vec<u32>,
     /// Where the holders of each box begin, and at the last where they end.
     starts: Vec<u32>,
     holders: Vec<Holder>,
@@ -50,14 +52,21 @@ impl BoxIndex {
         let mut order = Vec::from_iter(0..holders.len() as u32);
         order.sort_by(|a, b| area(*a).cmp(area(*b)));
 
-        let (mut spans, mut starts) = (Vec::new(), vec![0]);
+        let (mut distinct, mut starts) = (Vec::new(), vec![0]);
         for replicas in order.chunk_by(|a, b| area(*a) == area(*b)) {
-            spans.extend_from_slice(area(replicas[0]));
+            distinct.push(replicas[0]);
             starts.push(starts[starts.len() - 1] + replicas.len() as u32);
         }
         let holders = order.iter().map(|&at| holders[at as usize]).collect();
-        let mut index =
-            Self { axes, spans, starts, holders, bounds: Vec::new(), may_overlap: false };
+        let mut index = Self {
+            axes,
+            listed,
+            distinct,
+            starts,
+            holders,
+            bounds: Vec::new(),
+            may_overlap: false,
+        };
         // If neighbours are apart on the first axis in which they differ, so are all the others.
         index.may_overlap = (1..index.len()).any(|at| {
             index
@@ -74,11 +83,11 @@ impl BoxIndex {
     }
 
     fn len(&self) -> usize {
-        self.starts.len() - 1
+        self.distinct.len()
     }
 
     fn area(&self, at: usize) -> &[Span] {
-        &self.spans[at * self.axes..][..self.axes]
+        &self.listed[self.distinct[at] as usize * self.axes..][..self.axes]
     }
 
     fn bounds(&self, node: usize) -> &[Span] {

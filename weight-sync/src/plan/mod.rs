@@ -8,6 +8,8 @@ mod chunks;
 mod tests;
 mod wanted;
 
+use std::cmp::Ordering;
+
 use hashbrown::HashMap;
 use transport_core::{DType, Error, Result};
 use twox_hash::XxHash3_128;
@@ -52,11 +54,13 @@ struct Target<'a> {
     shard: &'a Shard,
 }
 
-impl<'a> Target<'a> {
-    /// Targets with equal keys get the same bytes.
-    fn key(&self) -> (u32, &'a [usize], &'a [usize], u8) {
-        let Shard { tensor, offset, .. } = self.shard;
-        (self.tensor, offset, tensor.shape(), tensor.dtype() as u8)
+impl Target<'_> {
+    /// Equal targets get the same bytes.
+    fn order(&self, other: &Self) -> Ordering {
+        let [ours, theirs] = [self, other].map(|it| &it.shard.tensor);
+        (self.tensor, &self.shard.offset).cmp(&(other.tensor, &other.shard.offset)).then_with(
+            || (ours.shape(), ours.dtype() as u8).cmp(&(theirs.shape(), theirs.dtype() as u8)),
+        )
     }
 }
 
@@ -72,7 +76,7 @@ impl Plan {
         is_near: bool,
     ) -> Result<Self> {
         let mut targets = targets(layout, wanted)?;
-        targets.sort_by_key(Target::key);
+        targets.sort_by(Target::order);
         let wire_bytes = |it: &Target<'_>| {
             let Types { wire, local, .. } = types(&layout.0[it.tensor as usize], it.shard);
             it.shard.tensor.nbytes() / width(local) * width(wire)
@@ -92,14 +96,14 @@ impl Plan {
                 let number = target.number as usize;
                 let first = wanted.tie(number).map(|tie| *filled.entry(tie).or_insert(target));
                 match (first.filter(|it| it.number != target.number), last) {
-                    (Some(first), _) if first.key() == target.key() => {}
+                    (Some(first), _) if first.order(target).is_eq() => {}
                     (Some(first), _) => {
                         let mut chunker = Chunker::for_total(usize::MAX);
                         cut(&mut chunker, (tensor, &index), target)?;
                         let names = [first.name, target.name].map(String::from);
                         checks.push(Check { names, chunks: chunker.finish() });
                     }
-                    (None, Some(last)) if last.key() == target.key() => {
+                    (None, Some(last)) if last.order(target).is_eq() => {
                         copies.push((last.number as usize, number));
                     }
                     (None, _) => {
