@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
+from signal import SIGINT, default_int_handler, signal
 from typing import Any, Self
 
 import numpy as np
@@ -36,6 +37,11 @@ def cap(device: str, megabits: int) -> None:
 def memory(field: str) -> int:
     """A line of this process's status, in bytes."""
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) << 10
+
+
+def traffic(process: object) -> list[int]:
+    """The counters of a process's link."""
+    return list(map(int, Path(f"/proc/{process}/net/dev").read_text().split("eth0:")[1].split()[:16]))
 
 
 def step(bits: NDArray[np.uint16], seed: tuple[int, int]) -> None:
@@ -85,9 +91,9 @@ class Node:
         self.subscriber.update(self.state, version, timeout=120)
         return time.monotonic(), self.subscriber.stats()
 
-    def update_until(self, version: int, part: float, signal: int) -> None:
+    def update_until(self, version: int, part: float, number: int) -> None:
         """Updates, and sends this process a signal once `part` of the bytes have come."""
-        signals = [signal]
+        signals = [number]
 
         def watch(progress: weights.Progress) -> None:
             if signals and progress.done >= part * progress.total:
@@ -100,7 +106,7 @@ class Node:
 
     def sent(self) -> int:
         """All that the host has sent, with the headers of its packets."""
-        return int(Path("/proc/thread-self/net/dev").read_text().split("eth0:")[1].split()[8])
+        return traffic("self")[8]
 
     def peak(self) -> int:
         """The most memory that it has had beyond the model."""
@@ -115,13 +121,15 @@ class Node:
 def serve(pipe: Connection) -> None:
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), "cannot make a network namespace")
+    # A shell's background jobs inherit an ignored SIGINT.
+    signal(SIGINT, default_int_handler)
     node = Node()
     pipe.send(None)
     while True:
         method, arguments = pipe.recv()
         try:
             pipe.send(getattr(node, method)(*arguments))
-        except Exception as error:
+        except BaseException as error:
             pipe.send(error)
 
 
@@ -137,13 +145,23 @@ class Host:
         self.pipe.send((method, arguments))
 
     def result(self) -> Any:
-        if isinstance(result := self.pipe.recv(), Exception):
+        if isinstance(result := self.pipe.recv(), BaseException):
             raise result
         return result
 
     def call(self, method: str, *arguments: object) -> Any:
         self.begin(method, *arguments)
         return self.result()
+
+    def signal(self, number: int) -> None:
+        assert self.process.pid
+        os.kill(self.process.pid, number)
+
+    def is_stopped(self) -> bool:
+        return "State:\tT" in Path(f"/proc/{self.process.pid}/status").read_text()
+
+    def received(self) -> int:
+        return traffic(self.process.pid)[0]
 
 
 def call_all(hosts: Sequence[Host], method: str, *arguments: object) -> list[Any]:

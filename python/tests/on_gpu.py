@@ -14,6 +14,7 @@ import pytest
 
 import tensorlane as tl
 from conftest import LARGE, PATIENCE, SMALL
+from tensorlane import weights
 
 driver = ctypes.CDLL("libcuda.so")
 context = c_void_p()
@@ -235,3 +236,20 @@ def test_what_cannot_work_is_refused(pair):
             call()
     with tl.Worker("c", cuda=False) as c, pytest.raises(tl.InvalidArgument, match="no device"):
         c.publish("x", Array(SMALL))
+
+
+def test_weights_are_snapshotted_after_their_stream_and_reach_devices_by_relay_and_delta(pair):
+    source, values = TorchLike(LARGE), np.arange(LARGE).astype(np.uint8)
+    trainer = weights.Publisher(pair[0], "policy", root="a", delta=True)
+    readers = [weights.Subscriber(worker, "policy", root="a") for worker in pair]
+    outs = [Array(LARGE // 2) for _ in readers]
+    for version in 1, 2:
+        values[::100] = version
+        kernel = Kernel(TorchLike.current, lambda: np.copyto(source.memory, values))
+        threading.Timer(0.1, kernel.let.set).start()
+        trainer.publish({"w": source}, version)
+        source.memory[:] = 0
+        for reader, out in zip(readers, outs, strict=True):
+            reader.update({"w": weights.Shard(out, (7,))}, timeout=PATIENCE)
+            assert np.array_equal(out.memory, values[7 : 7 + LARGE // 2])
+    assert LARGE // 2 < readers[1].stats().from_relays < 0.52 * LARGE

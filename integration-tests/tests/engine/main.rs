@@ -23,4 +23,5 @@ mod routing;
 mod servers;
 mod staging;
 mod streams;
+mod weights;
 mod wire;

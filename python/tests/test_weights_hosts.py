@@ -1,0 +1,96 @@
+"""Weight sync between hosts made of namespaces, where a cap on the links keeps updates under way."""
+
+import math
+import signal
+
+import pytest
+from hosts import Cluster, call_all
+
+import tensorlane as tl
+from conftest import eventually
+
+pytestmark = pytest.mark.usefixtures("only_loopback")
+
+SHAPES = {f"layer.{number}": (1024, 1024) for number in range(12)}
+SIZE = 2 * sum(map(math.prod, SHAPES.values()))
+MEGABITS = 160
+
+
+@pytest.fixture
+def cluster():
+    with Cluster(4, SHAPES, MEGABITS) as cluster:
+        cluster.trainer.call("publish", 1, True)
+        call_all(cluster.readers, "subscribe", cluster.address)
+        yield cluster
+
+
+def chain(readers, first=("update", 1), second=("update", 1)):
+    """Starts each reader once the one before it has bytes, so that it comes behind that."""
+    for reader, call in zip(readers, [first, second, *[("update", 1)] * 2], strict=True):
+        reader.begin(*call)
+        eventually(lambda reader=reader: reader.received() > 100_000)
+
+
+def assert_synced(cluster, readers):
+    assert len(set(call_all([cluster.trainer, *readers], "digest"))) == 1
+
+
+def test_one_copy_leaves_the_trainer_and_then_one_delta(cluster):
+    call_all(cluster.readers, "update", 1)
+    assert_synced(cluster, cluster.readers)
+    before = call_all(cluster.hosts, "sent")
+    assert max(before) < 1.2 * SIZE
+    cluster.trainer.call("publish", 2)
+    call_all(cluster.readers, "update", 2)
+    assert_synced(cluster, cluster.readers)
+    after = call_all(cluster.hosts, "sent")
+    assert max(new - old for old, new in zip(before, after, strict=True)) < 0.05 * SIZE
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda it: it.name)
+def test_a_relay_that_dies_or_stops_is_replaced_by_the_one_before_it(cluster, fault):
+    first, _, *behind = cluster.readers
+    chain(cluster.readers, second=("update_until", 1, 0.4, fault))
+    stats = [it.result()[1] for it in (first, *behind)]
+    assert [(it.relays_replaced, it.from_trainers) for it in stats] == [(0, SIZE), (1, 0), (0, 0)]
+    assert_synced(cluster, [first, *behind])
+
+
+def test_a_stopped_reader_holds_up_no_publish_and_is_mended_when_it_goes_on(cluster):
+    reader = cluster.readers[0]
+    reader.begin("update_until", 1, 0.2, signal.SIGSTOP)
+    eventually(reader.is_stopped)
+    for version in 2, 3:
+        cluster.trainer.call("publish", version)
+    reader.signal(signal.SIGCONT)
+    with pytest.raises(tl.NotFound, match=r"`out` is mixed: version 1: rank 0: .* retired"):
+        reader.result()
+    reader.call("update", 3)
+    assert_synced(cluster, [reader])
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_slow_relay_is_passed_over(cluster, place):
+    """At its rate the others would take over three minutes, which is past their timeout."""
+    slow, others = cluster.readers[place], cluster.readers[place + 1 :]
+    slow.call("cap", 1)
+    chain(cluster.readers)
+    assert sum(it.result()[1].relays_replaced for it in others) >= 1
+    assert_synced(cluster, others)
+
+
+def test_a_trainer_that_dies_fails_every_reader_and_says_that_out_is_mixed(cluster):
+    cluster.trainer.call("cap", 20)
+    chain(cluster.readers)
+    cluster.trainer.signal(signal.SIGKILL)
+    for reader in cluster.readers:
+        with pytest.raises(tl.Unavailable, match=r"`out` is mixed: version 1: rank 0"):
+            reader.result()
+
+
+def test_ctrl_c_ends_an_update_and_says_that_out_is_mixed(cluster):
+    reader = cluster.readers[0]
+    with pytest.raises(KeyboardInterrupt, match="`out` is mixed"):
+        reader.call("update_until", 1, 0.1, signal.SIGINT)
+    reader.call("update", 1)
+    assert_synced(cluster, [reader])
