@@ -45,7 +45,8 @@ def main() -> None:
         trainer, readers = cluster.trainer, cluster.readers
         trainer.call("publish", 1)
         call_all(readers, "subscribe", cluster.address)
-        ones, alls = [], []
+        ones: list[tuple[float, int, int]] = []
+        alls: list[tuple[float, int, int]] = []
         for _ in range(options.rounds):
             for runs, group in (ones, readers[:1]), (alls, readers):
                 runs.append(sync(cluster, group, 1))

@@ -41,7 +41,9 @@ def memory(field: str) -> int:
 
 def traffic(process: object) -> list[int]:
     """The counters of a process's link."""
-    return list(map(int, Path(f"/proc/{process}/net/dev").read_text().split("eth0:")[1].split()[:16]))
+    return list(
+        map(int, Path(f"/proc/{process}/net/dev").read_text().split("eth0:")[1].split()[:16])
+    )
 
 
 def step(bits: NDArray[np.uint16], seed: tuple[int, int]) -> None:
@@ -113,7 +115,6 @@ class Node:
         return memory("VmHWM") - self.resident
 
     def digest(self) -> int:
-
 
         return hash(tuple(zlib.crc32(bits.data) for bits in self.bits))
 

@@ -12,14 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from hosts import memory
 from numpy.typing import NDArray
 
 import tensorlane as tl
+from hosts import memory
 from tensorlane import weights
 
 WIDTH = 16
-CASES = [("rows", "whole"), ("grid", "whole"), ("whole", "rows"), ("rows", "rows"), ("grid", "grid")]
+CASES = [
+    ("rows", "whole"),
+    ("grid", "whole"),
+    ("whole", "rows"),
+    ("rows", "rows"),
+    ("grid", "grid"),
+]
 
 
 def matrix(boxes: int) -> NDArray[np.int32]:

@@ -3,6 +3,8 @@
 The boxes are given by hand, as they would be for Megatron or JAX.
 """
 
+from typing import Any
+
 import numpy as np
 import ray
 from numpy.typing import NDArray
@@ -54,10 +56,10 @@ class Reader:
 def main() -> None:
     ray.init(include_dashboard=False)
     new_trainer, new_reader = ray.remote(num_cpus=0)(Trainer), ray.remote(num_cpus=0)(Reader)
-    trainers = [new_trainer.remote(0, None)]
+    trainers: list[Any] = [new_trainer.remote(0, None)]
     root = trainers[0].address.remote()
     trainers += [new_trainer.remote(rank, root) for rank in range(1, RANKS)]
-    readers = [new_reader.remote(number, root) for number in range(REPLICAS * RANKS)]
+    readers: list[Any] = [new_reader.remote(number, root) for number in range(REPLICAS * RANKS)]
     for version in range(1, VERSIONS + 1):
         updates = [reader.update.remote(version) for reader in readers]
         ray.get([trainer.step.remote(version) for trainer in trainers])

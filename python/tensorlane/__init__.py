@@ -7,8 +7,8 @@
 ...     numpy.from_dlpack(decode.recv("prefill", "kv"))
 array([0, 1, 2])
 
-`tensorlane.weights` keeps readers up to date with a sharded trainer. `tensorlane.torch` is a backend
-for torch.distributed, and `tensorlane.ray` a transport for Ray.
+`tensorlane.weights` keeps readers up to date with a sharded trainer. `tensorlane.torch` is a
+backend for torch.distributed, and `tensorlane.ray` a transport for Ray.
 """
 
 from ._errors import (

@@ -105,7 +105,7 @@ def silent_exit() -> SystemExit:
 
 
 def call_at_exit(owner: object, close: Callable[[Any, float | None], None]) -> None:
-    """Has `close` called with `owner` and a timeout before the workers close, if that still lives."""
+    """Has `close` called with `owner`, if that lives, and a timeout, before the workers close."""
     _state.at_exit[owner] = close
 
 

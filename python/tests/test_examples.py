@@ -1,4 +1,4 @@
-"""The examples, and the samples in the manual. Others are in test_torch.py and test_weights_torch.py."""
+"""The samples in the manual, and the examples that need no launcher."""
 
 import re
 import sys
@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PAGES = [Path(__file__).parents[2] / page for page in ("README.md", "docs/python.md", "docs/weights.md")]
+PAGES = [
+    Path(__file__).parents[2] / page for page in ("README.md", "docs/python.md", "docs/weights.md")
+]
 MANUAL = "".join(page.read_text() for page in PAGES)
 SAMPLES = re.findall(r"^```python\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)
 

@@ -62,7 +62,9 @@ def job(new_job):
 def publish(ranks, whole, version, only=None, **options):
     """Each rank publishes its rows of `whole` as "w"."""
     start = 0
-    for number, (rank, rows) in enumerate(zip(ranks, np.array_split(whole, len(ranks)), strict=True)):
+    for number, (rank, rows) in enumerate(
+        zip(ranks, np.array_split(whole, len(ranks)), strict=True)
+    ):
         if only in (None, number):
             rank.publish({"w": Shard(rows, (start, 0), whole.shape)}, version, **options)
         start += len(rows)
@@ -157,7 +159,7 @@ FLOATS += [torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 
 
 def samples(dtype):
-    """Every code of a small type. For a wide one, each tie of the others and what lies beside it."""
+    """Every code of a small type. For a wide one, each tie of the others, and its neighbours."""
     if dtype.itemsize <= 2:
         return torch.arange(1 << 16).to(torch.int16).view(dtype)
     lows = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
@@ -382,7 +384,10 @@ class TestDeltas:
             readers[number].update({"w": outs[number]})
             after = readers[number].stats()
             assert outs[number].tobytes() == expected.tobytes()
-            moved = after.from_trainers - before.from_trainers, after.from_relays - before.from_relays
+            moved = (
+                after.from_trainers - before.from_trainers,
+                after.from_relays - before.from_relays,
+            )
             return tuple(it / whole.nbytes for it in moved)
 
         return ranks, whole, outs, update
@@ -488,7 +493,11 @@ class TestBadInput:
         publish(ranks, np.ones((2, 2)), 1)
         reader.wait()
         job.root.close()
-        eventually(lambda: not any(it.kind == "recv" and it.peer for it in job.workers["trainer:1"].pending()))
+        eventually(
+            lambda: (
+                not any(it.kind == "recv" and it.peer for it in job.workers["trainer:1"].pending())
+            )
+        )
         for call in reader.wait, lambda: ranks[1].publish({}, 2):
             with pytest.raises(tl.Unavailable) as raised:
                 call()
@@ -496,7 +505,13 @@ class TestBadInput:
 
     @pytest.mark.parametrize(
         "options",
-        [{"rank": 1}, {"root": "other"}, {"keep": 0}, {"dtype": "int8"}, {"keep": 1, "delta": True}],
+        [
+            {"rank": 1},
+            {"root": "other"},
+            {"keep": 0},
+            {"dtype": "int8"},
+            {"keep": 1, "delta": True},
+        ],
     )
     def test_bad_options_are_refused(self, job, options):
         with pytest.raises(tl.InvalidArgument):

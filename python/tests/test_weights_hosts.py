@@ -1,13 +1,13 @@
-"""Weight sync between hosts made of namespaces, where a cap on the links keeps updates under way."""
+"""Weight sync between hosts made of namespaces, whose capped links keep updates under way."""
 
 import math
 import signal
 
 import pytest
-from hosts import Cluster, call_all
 
 import tensorlane as tl
 from conftest import eventually
+from hosts import Cluster, call_all
 
 pytestmark = pytest.mark.usefixtures("only_loopback")
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use integration_tests::{
-    data::{assert_pattern, blank, bytes, eventually, fill},
+    data::{assert_pattern, blank, bytes, eventually, eventually_within, fill},
     device,
 };
 use tensorlane::{
@@ -152,15 +152,15 @@ fn it_leaves_nothing_on_its_workers() {
     let (trainer, readers) =
         (publisher(trainer, Default::default()), [first, second].map(subscriber));
     let pending = || all.iter().map(|it| it.pending().len()).sum::<usize>();
-    let mut at_rest = None;
     for version in 0..30 {
         trainer.publish(state(bytes(100, version)), version).wait().unwrap();
         drop(readers[0].wait(Some(version), None));
         let updates = readers.each_ref().map(|it| it.update(state(blank(100)), None, None));
         assert!(updates.into_iter().all(|it| it.wait().unwrap() == version));
-        at_rest.get_or_insert_with(pending);
     }
-    eventually(|| Some(pending()) <= at_rest);
+    // The root's publication, four listeners, and two receives at each end of three channels to it.
+    let is_at_rest = eventually_within(Duration::from_secs(20), || pending() == 1 + 4 + 12);
+    assert!(is_at_rest, "{:#?}", all.each_ref().map(Worker::pending));
     drop((trainer, readers));
     eventually(|| pending() == 0);
 }

@@ -45,7 +45,9 @@ def _shards(tensor: DTensor) -> list[Shard]:
             split = _Split(parts, ours, getattr(placement, "split_factor", 1))
             splits[placement.dim].append(split)  # type: ignore[attr-defined]
         elif not placement.is_replicate():
-            raise InvalidArgument(f"it is {placement!r}, so no rank has its values; redistribute it")
+            raise InvalidArgument(
+                f"it is {placement!r}, so no rank has its values; redistribute it"
+            )
     with torch.no_grad():
         local = tensor.to_local()
     if hasattr(local, "trigger_wait"):  # The result of a collective that may still be running.

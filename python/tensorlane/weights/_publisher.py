@@ -54,18 +54,20 @@ class Publisher:
     ) -> None:
         """Publishes this rank's part of `version`, which must be above the last.
 
-        `state` maps names to tensors, DTensors, `Shard`s or lists of `Shard`s. A plain tensor is all
-        of its global tensor. Readers see the version once every rank has published it.
+        `state` maps names to tensors, DTensors, `Shard`s or lists of `Shard`s. A plain tensor is
+        all of its global tensor. Readers see the version once every rank has published it.
 
         It takes a snapshot, so `state` may change when this returns. With `copy=False` readers read
         `state` itself: leave it unchanged until `retire` has returned.
 
         With `keep` versions held, it first retires the oldest, and reuses its memory.
         """
-        self._native.publish(members(state, "state"), number(version, "version"), bool(copy), stream)
+        self._native.publish(
+            members(state, "state"), number(version, "version"), bool(copy), stream
+        )
 
     def retire(self, version: int | None = None) -> None:
-        """Makes `version`, or every version so far, `NotFound`. Nothing reads its memory afterwards.
+        """Makes `version`, or all so far, `NotFound`. Nothing reads its memory afterwards.
 
         Readers that are updating to it may finish within the worker's `linger` time.
         """

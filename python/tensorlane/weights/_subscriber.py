@@ -24,7 +24,9 @@ class Subscriber:
     `Unavailable`. Any thread may call it. Updates take turns.
     """
 
-    def __init__(self, worker: Worker, name: str, root: str = "trainer", relay: bool = True) -> None:
+    def __init__(
+        self, worker: Worker, name: str, root: str = "trainer", relay: bool = True
+    ) -> None:
         self._native = _native.Subscriber(worker, name, root, bool(relay))
         self._worker, self._title = worker, f"{name!r} at {root}"
         key = object()
@@ -50,9 +52,10 @@ class Subscriber:
     ) -> int:
         """Fills `out` in place with `version`, or with `None` the newest, and returns its number.
 
-        `out` is like a publisher's `state`, with any of its names, any boxes, and any floating-point
-        types. A version that is yet to come is waited for, and one that was skipped or has been
-        retired is `NotFound`. `progress` is called on this thread, ten times a second and at the end.
+        `out` is like a publisher's `state`, with any of its names, any boxes, and any
+        floating-point types. A version that is yet to come is waited for, and one that was skipped
+        or has been retired is `NotFound`. `progress` is called on this thread, ten times a second
+        and at the end.
 
         If it fails after anything was written, the error says that `out` is mixed, and the next
         update mends it.
@@ -67,7 +70,7 @@ class Subscriber:
         return self._native.update(members(out, "out"), version, timeout, stream, reporter)
 
     def describe(self, version: int | None = None, timeout: float | None = None) -> Description:
-        """A dict from the names in `version`, or in the newest, to their dtypes and global shapes."""
+        """A dict from the names in `version`, or the newest, to their dtypes and global shapes."""
         version, rows = self._native.describe(optional_number(version, "version"), timeout)
         specs = ((name, TensorSpec(dtype, tuple(shape), size)) for name, dtype, shape, size in rows)
         description = Description(specs)

@@ -82,7 +82,10 @@ class Rank:
             "nested": (mesh, [Shard(0), Shard(0)]),
             "crossed": (mesh, [Shard(2), Shard(0)]),
             "fused": (mesh, [Replicate(), _StridedShard(1, split_factor=2)]),
-            "fused_both_ways": (mesh, [_StridedShard(0, split_factor=2), _StridedShard(1, split_factor=3)]),
+            "fused_both_ways": (
+                mesh,
+                [_StridedShard(0, split_factor=2), _StridedShard(1, split_factor=3)],
+            ),
             "one_stage": (half, [Shard(-1)]),
         }
 

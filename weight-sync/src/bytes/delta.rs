@@ -41,7 +41,7 @@ fn for_each_change(old: &[u8], new: &[u8], width: usize, mut changed: impl FnMut
         while differs != 0 {
             let at = differs.trailing_zeros() as usize >> (3 + shift);
             differs &= !(element << (8 * width * at));
-            changed((word * WORD >> shift) + at);
+            changed(((word * WORD) >> shift) + at);
         }
     }
     let differs = |at: &usize| old[at * width..][..width] != new[at * width..][..width];

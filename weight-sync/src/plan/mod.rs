@@ -201,5 +201,7 @@ fn splits_a_byte(part: &Area, outer: &[Span], dtype: DType) -> bool {
     let Some((part, outer)) = part.last().zip(outer.last()).filter(|_| bits < 8) else {
         return false;
     };
-    [part.start - outer.start, part.len(), outer.len()].iter().any(|it| it * bits % 8 != 0)
+    [part.start - outer.start, part.len(), outer.len()]
+        .iter()
+        .any(|it| !(it * bits).is_multiple_of(8))
 }

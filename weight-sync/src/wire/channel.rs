@@ -105,7 +105,9 @@ impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
     }
 
     fn track(&mut self, delivery: Delivery) {
-        self.pending.as_mut().map(|pending| pending.deliveries.push(delivery.without_spin()));
+        if let Some(pending) = &self.pending {
+            pending.deliveries.push(delivery.without_spin());
+        }
     }
 
     pub fn send(&mut self, message: &Out) -> Result<()> {
@@ -138,8 +140,9 @@ impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
 
     /// Has the peer's `next` fail with `reason`.
     pub fn close(mut self, reason: Error) {
-        let told = self.pending.as_mut().and_then(|pending| pending.reason.as_mut());
-        told.into_iter().for_each(|told| *told = reason.clone());
+        if let Some(Pending { reason: Some(told), .. }) = &mut self.pending {
+            *told = reason;
+        }
     }
 }
 

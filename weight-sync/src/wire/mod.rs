@@ -6,7 +6,8 @@ mod contact;
 mod link;
 mod server;
 
-use bytes::Bytes;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use transport_core::{Code, Error, Result, Tensor, Value};
 
@@ -19,7 +20,7 @@ pub(crate) use self::{
 };
 
 /// How long a relay or a reader may give no sign of life before the others go on without it.
-pub(crate) const STALL_LIMIT: std::time::Duration = std::time::Duration::from_secs(1);
+pub(crate) const STALL_LIMIT: Duration = Duration::from_secs(1);
 
 /// The start of every name that this crate uses on a worker.
 pub(crate) const PREFIX: &str = "tensorlane.weights/";
@@ -34,7 +35,7 @@ pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(Error::protocol)
 }
 
@@ -44,7 +45,7 @@ pub(crate) fn to_tensor(message: &impl Serialize) -> Result<Tensor> {
 }
 
 pub(crate) fn from_value<T: DeserializeOwned>(value: Value) -> Result<T> {
-    postcard::from_bytes(&value.into_tensor()?.read()?).map_err(Error::protocol)
+    decode(&value.into_tensor()?.read()?)
 }
 
 /// A number that no other process will pick.
