@@ -6,8 +6,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
-from weakref import WeakKeyDictionary
 
 from . import _native
 
@@ -23,7 +21,7 @@ class _State:
         # Keeps records in order. Reentrant, because a handler or a signal may close a worker.
         self.logging = threading.RLock()
         self.starting = threading.RLock()
-        self.at_exit = WeakKeyDictionary[Any, Callable[[Any, float | None], None]]()
+        self.closers: set[Callable[[float | None], None]] = set()
 
 
 _state = _State()
@@ -104,9 +102,9 @@ def silent_exit() -> SystemExit:
     return SystemExit()
 
 
-def call_at_exit(owner: object, close: Callable[[Any, float | None], None]) -> None:
-    """Has `close` called with `owner`, if that lives, and a timeout, before the workers close."""
-    _state.at_exit[owner] = close
+def before_exit() -> set[Callable[[float | None], None]]:
+    """What is called with a timeout at the exit, before the workers close."""
+    return _state.closers
 
 
 def _exit() -> None:
@@ -115,8 +113,8 @@ def _exit() -> None:
     # At a prompt, an interrupt ends a statement and not the program.
     timeout = 0 if interrupted and not hasattr(sys, "ps1") else None
     try:
-        for owner, close in list(_state.at_exit.items()):
-            close(owner, timeout)
+        for close in list(_state.closers):
+            close(timeout)
         _native.close_all(timeout)
     except KeyboardInterrupt:
         _native.close_all(0)

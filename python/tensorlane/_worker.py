@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import Literal, NoReturn, Self, TypedDict, Unpack
 
 from . import _native, _process
-from ._errors import FailedPrecondition
+from ._closers import Closers
 
 
 class Settings(TypedDict, total=False):
@@ -129,7 +129,7 @@ class Worker(_native.Worker):
     # Until it has closed: the resolver, and the engine's way to it.
     _resolver: tuple[Callable[[str], str | None], _WeakResolver] | None = None
     # What is built on it, and closes first.
-    _closers: dict[object, Callable[[float | None], None]]
+    _closers: Closers
 
     def __new__(
         cls,
@@ -155,35 +155,23 @@ class Worker(_native.Worker):
             resolver=resolver,
             **settings,
         )
-        self._resolver, self._closers = held, {}
+        self._resolver, self._closers = held, Closers()
         return self
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._resolver is None or _is_finalizing():
+        if _is_finalizing() or not (self._resolver or getattr(self, "_closers", None)):
             return
-        # Its deliveries may still need an address, so the resolver lives until it has closed.
-        resolver, weak = self._resolver
-        weak.find = lambda: resolver
+        if self._resolver:
+            # Its deliveries may still need an address, so the resolver lives until it has closed.
+            resolver, weak = self._resolver
+            weak.find = lambda: resolver
         # `threading` takes locks that the collector may have interrupted. Where no thread can
         # start, the exit closes it.
         with contextlib.suppress(RuntimeError):
             _thread.start_new_thread(self._close_and_release, (None,))
 
-    def _close_first(self, key: object, close: Callable[[float | None], None]) -> None:
-        """Has `close` called before the worker closes. What had this key before is closed now."""
-        replaced, self._closers[key] = self._closers.get(key), close
-        _process.call_at_exit(self, Worker._run_closers)
-        if replaced:
-            replaced(0)
-
-    def _run_closers(self, timeout: float | None) -> None:
-        for key in list(self._closers):
-            # They refuse in a forked child, and once another thread has closed the worker.
-            with contextlib.suppress(KeyError, FailedPrecondition):
-                self._closers.pop(key)(timeout)
-
     def _close_and_release(self, timeout: float | None) -> None:
-        self._run_closers(timeout)
+        self._closers.run(timeout)
         self._close(timeout)
         held, self._resolver = self._resolver, None
         if held:

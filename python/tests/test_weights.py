@@ -320,6 +320,69 @@ class TestVersions:
         publish(ranks, whole + 2, 2)
         assert np.array_equal(read(reader, whole), whole + 2)
 
+    def test_a_new_rank_does_not_complete_a_version_of_the_old_run(self, job):
+        ranks, reader, whole = job.ranks(2), job.reader(), matrix(1, (4, 4))
+        publish(ranks, whole, 1)
+        publish(ranks, whole, 2, only=0)
+        ranks[1] = job.rank(1, 2)
+        publish(ranks, whole + 1, 2, only=1)
+        with pytest.raises(tl.NotFound, match="from before rank 1 restarted"):
+            read(reader, whole, 2)
+        ranks[0] = job.rank(0, 2)
+        publish(ranks, whole + 1, 2, only=0)
+        assert np.array_equal(read(reader, whole), whole + 1)
+
+    def test_nor_does_one_that_replaces_a_rank_that_was_killed(self, job, python):
+        text = """
+            from tensorlane.weights import Publisher
+            worker = tl.Worker("trainer:1")
+            worker.add_peer("trainer", sys.argv[1])
+            publisher = Publisher(worker, "policy", rank=1, size=2)
+            for version in sys.stdin:
+                print(publisher.publish({}, int(version)))
+        """
+        root, reader = job.rank(0, 2), job.reader()
+        for version in 1, 2:
+            root.publish({}, version)
+            (other := python(text, job.root.address)).say(version)
+            other.line()
+            if version == 1:
+                assert reader.wait() == 1
+                other.kill()
+        with pytest.raises(tl.NotFound, match="from before rank 1 restarted"):
+            reader.update({}, 2)
+        other.say(3)
+        root.publish({}, 3)
+        assert reader.update({}, timeout=PATIENCE) == 3
+
+    def test_a_rank_does_not_carry_its_first_version_into_the_next_run(self, job):
+        ranks, whole = job.ranks(2), matrix(1, (4, 4))
+        publish(ranks, whole, 1, only=1)
+        ranks[0] = job.rank(0, 2)
+        publish(ranks, whole + 1, 1, only=0)
+        with pytest.raises(tl.DeadlineExceeded, match="published by rank 1"):
+            job.reader().wait(timeout=1)
+
+    def test_a_number_from_the_run_before_is_stale_until_an_update_has_succeeded(self, job):
+        reader = job.reader()
+        job.rank(0, 1).publish({}, 100)
+        assert reader.update({}) == 100
+        job.rank(0, 1).publish({}, 1)
+        assert [reader.wait(100, PATIENCE), reader.wait(100, PATIENCE)] == [1, 1]
+        assert reader.update({}) == 1
+        for after in 1, 100:
+            with pytest.raises(tl.DeadlineExceeded):
+                reader.wait(after, 0)
+
+    def test_ranks_that_lose_the_root_for_a_while_keep_their_versions(self, job):
+        ranks, reader, whole = job.ranks(2), job.reader(), matrix(1, (4, 4))
+        publish(ranks, whole, 1)
+        publish(ranks, whole + 1, 2, only=1)
+        job.root.remove_peer("trainer:1")
+        assert np.array_equal(read(reader, whole), whole)
+        publish(ranks, whole + 1, 2, only=0)
+        assert np.array_equal(read(reader, whole, 2), whole + 1)
+
     def test_ranks_and_readers_may_come_before_rank_0(self, job):
         late, reader, whole = job.rank(1, 2), job.reader(), matrix(1, (4, 4))
         publish([None, late], whole, 1, only=1)
@@ -362,6 +425,18 @@ class TestRelay:
         first.release()
         eventually(lambda: memory() is None)
         assert np.array_equal(read(second, whole), whole)
+
+    def test_release_takes_any_timeout_and_does_not_wait_for_a_version_to_come(self, job):
+        rank, reader, out = job.rank(0, 1), job.reader(), {"w": np.zeros(1)}
+        rank.publish(out, 1)
+        reader.update(out)
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(reader.update, out, 2, float("inf"))
+            eventually(lambda: reader.progress() is None)
+            reader.release(float("inf"))
+            rank.publish(out, 2)
+            assert waiting.result() == 2
+        rank.close(float("inf"))
 
 
 def changed(whole, part, seed):
@@ -487,6 +562,13 @@ class TestBadInput:
         with pytest.raises(tl.Unavailable, match="no publisher is connected for rank 1"):
             job.reader().update({})
 
+    def test_a_rank_that_has_gone_is_named_even_with_no_timeout(self, new_job):
+        job = new_job(connect_limit=1)
+        publish(job.ranks(2), np.ones((2, 2)), 1)
+        job.workers["trainer:1"].close()
+        with pytest.raises(tl.Unavailable, match="no publisher is connected for rank 1"):
+            job.reader().update({})
+
     def test_a_root_that_has_gone_is_named(self, new_job):
         job = new_job(connect_limit=1)
         ranks, reader = job.ranks(2), job.reader()
@@ -525,3 +607,20 @@ class TestBadInput:
             for call in waiting.result, reader.describe, lambda: rank.publish({}, 1):
                 with pytest.raises(tl.FailedPrecondition, match="closed"):
                     call()
+
+
+@pytest.mark.parametrize("end", ["pass", "reader.close(0), trainer.close(0)"])
+def test_a_program_ends_quietly(python, end):
+    text = f"""
+        from tensorlane.weights import Publisher, Subscriber
+        def main():
+            trainer, reader = tl.Worker("trainer"), tl.Worker("reader")
+            reader.add_peer("trainer", trainer.address)
+            Publisher(trainer, "policy").publish({{"w": np.ones(4)}}, 1)
+            subscriber = Subscriber(reader, "policy")
+            print(subscriber.update({{"w": np.zeros(4)}}))
+            {end}
+        for _ in range(5):
+            main()
+    """
+    assert python(text).finish() == "1\n" * 5

@@ -46,8 +46,7 @@ class Publisher:
         keep = number(keep, "keep", 32)
         self._native = _native.Publisher(worker, name, root, place, dtype, keep, bool(delta))
         self._worker, self._title = worker, f"{name!r}, rank {rank} of {size}"
-        self._key = name, place[0]
-        worker._close_first(self._key, self._native.close)
+        worker._closers.add((name, place[0]), self._native.close)
 
     def publish(
         self, state: Mapping[str, Any], version: int, copy: bool = True, *, stream: object = None

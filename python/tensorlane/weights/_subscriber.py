@@ -30,8 +30,8 @@ class Subscriber:
         self._native = _native.Subscriber(worker, name, root, bool(relay))
         self._worker, self._title = worker, f"{name!r} at {root}"
         key = object()
-        worker._close_first(key, self._native.close)
-        weakref.finalize(self, worker._closers.pop, key, None).atexit = False
+        worker._closers.add(key, self._native.close)
+        weakref.finalize(self, worker._closers.discard, key).atexit = False
 
     def wait(self, after: int | None = None, timeout: float | None = None) -> int:
         """The newest whole version, once there is one above `after`.

@@ -7,13 +7,13 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use transport_core::{Code, DeviceId, Error, Result, Worker, WorkerName};
+use transport_core::{Code, DeviceId, Error, Result, WorkerName};
 
 use super::PublisherOptions;
 use crate::{
     layout::Layout,
-    root::{Call, Client},
-    wire::{Contact, STALL_LIMIT, is_transient},
+    root::{Call, Client, Joiner, Notice},
+    wire::{Channels, Contact, STALL_LIMIT, is_transient},
 };
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -24,6 +24,7 @@ pub struct Seat {
     pub name: String,
     pub options: PublisherOptions,
     pub contact: Contact,
+    pub made: Instant,
 }
 
 pub struct Membership {
@@ -60,16 +61,24 @@ struct Held {
 }
 
 impl Membership {
-    pub fn start(worker: &Worker, seat: Seat) -> Self {
+    pub fn start(channels: &Channels, seat: Seat) -> Self {
+        let worker = channels.worker();
         let (state, root) = (watch::Sender::new(State::default()), seat.root.clone());
-        let task = worker.runtime().spawn(maintain(worker.clone(), seat, state.clone()));
+        let task = worker.runtime().spawn(maintain(channels.clone(), seat, state.clone()));
         let connect_limit = worker.settings().connect_limit;
         Self { state, root, connect_limit, task: AbortOnDropHandle::new(task) }
     }
 
-    pub fn leave(&self) {
+    /// Stops at once. The result tells the root that this is on purpose.
+    pub fn leave(&self) -> impl Future<Output = ()> + use<> {
         self.task.abort();
-        self.state.send_modify(|it| it.standing = Standing::Out(super::closed()));
+        let mut last = Standing::Out(super::closed());
+        self.state.send_modify(|it| std::mem::swap(&mut it.standing, &mut last));
+        async move {
+            if let Standing::Joined(root) = last {
+                let _ = timeout(STALL_LIMIT, root.call(Call::Leave)).await;
+            }
+        }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -122,18 +131,19 @@ impl Membership {
             if let (Some(_), Standing::Joined(client)) =
                 (state.held.remove(&version), &state.standing)
             {
+                client.notify(Notice::Retired(version));
                 root = Some(client.clone());
             }
         });
         async move {
             if let Some(root) = root {
-                let _ = root.call(Call::Retire(version)).await;
+                let _ = root.call(Call::Unread(version)).await;
             }
         }
     }
 }
 
-async fn maintain(worker: Worker, seat: Seat, state: watch::Sender<State>) {
+async fn maintain(channels: Channels, seat: Seat, state: watch::Sender<State>) {
     let set = |standing| {
         state.send_modify(|it| {
             if !matches!(it.standing, Standing::Out(_)) {
@@ -141,22 +151,34 @@ async fn maintain(worker: Worker, seat: Seat, state: watch::Sender<State>) {
             }
         });
     };
+    let (mut run, mut belongs) = (None, false);
     loop {
-        let error = match join(&worker, &seat, || set(Standing::Early)).await {
-            Ok(root) => {
-                set(Standing::Joined(root.clone()));
-                let mut has_contributed = false;
-                let Err(error) = serve(&root, &state, &mut has_contributed).await;
-                // A rank that was part of that run must not mix its versions into the next. One that
-                // was not has started early, and met the root of the run before.
-                state.send_modify(|it| match has_contributed {
+        let session = async {
+            let root = connect(&channels, &seat, || set(Standing::Early)).await?;
+            if run.replace(root.run()) != Some(root.run()) {
+                // A rank of the last run must not mix its versions into this one. Any other has
+                // started early, and met the root of the run before.
+                state.send_modify(|it| match std::mem::take(&mut belongs) {
                     true => it.held.retain(|_, it| it.verdict.is_none()),
                     false => it.held.values_mut().for_each(|it| it.verdict = None),
                 });
-                error
             }
-            Err(error) => error,
+            let PublisherOptions { rank, size, delta, .. } = seat.options;
+            let (contact, holds) =
+                (seat.contact.clone(), state.borrow().held.keys().copied().collect());
+            root.call(Call::Join(Joiner {
+                rank,
+                size,
+                contact,
+                delta,
+                holds,
+                age: seat.made.elapsed(),
+            }))
+            .await?;
+            set(Standing::Joined(root.clone()));
+            serve(&root, &state, &mut belongs).await
         };
+        let Err(error) = session.await;
         if matches!(error.code(), Code::AlreadyExists | Code::FailedPrecondition | Code::Cancelled)
         {
             return set(Standing::Out(error));
@@ -167,36 +189,33 @@ async fn maintain(worker: Worker, seat: Seat, state: watch::Sender<State>) {
     }
 }
 
-async fn join(worker: &Worker, seat: &Seat, is_early: impl Fn()) -> Result<Arc<Client>> {
-    let Seat { root, name, options: PublisherOptions { rank, size, delta, .. }, contact } = seat;
-    worker.route(root, &DeviceId::CPU, &DeviceId::CPU).await?;
-    let mut connect = std::pin::pin!(Client::connect(worker, root, name));
-    let client = match timeout(STALL_LIMIT, &mut connect).await {
-        Ok(client) => client?,
-        Err(_) if *rank == 0 => connect.await?,
-        Err(_) => {
-            tracing::info!(target: "tensorlane", "rank {rank} waits for {root} to publish {name:?}");
-            is_early();
-            connect.await?
-        }
-    };
-    let (rank, size, delta, contact) = (*rank, *size, *delta, contact.clone());
-    client.call(Call::Join { rank, size, contact, delta }).await.map(|_| client)
+async fn connect(channels: &Channels, seat: &Seat, is_early: impl Fn()) -> Result<Arc<Client>> {
+    let Seat { root, name, options: PublisherOptions { rank, .. }, .. } = seat;
+    channels.worker().route(root, &DeviceId::CPU, &DeviceId::CPU).await?;
+    let mut connect = std::pin::pin!(Client::connect(channels, root, name));
+    if let Ok(client) = timeout(STALL_LIMIT, &mut connect).await {
+        return client;
+    }
+    if *rank > 0 {
+        tracing::info!(target: "tensorlane", "rank {rank} waits for {root} to publish {name:?}");
+        is_early();
+    }
+    connect.await
 }
 
 async fn serve(
     root: &Client,
     state: &watch::Sender<State>,
-    has_contributed: &mut bool,
+    belongs: &mut bool,
 ) -> Result<Infallible> {
-    let contribute = async {
-        root.call(Call::Contributed).await?;
-        *has_contributed = true;
+    let watch = async {
+        root.call(Call::Belongs).await?;
+        *belongs = true;
         Err(root.lost().await)
     };
     tokio::select! {
         biased;
-        ended = contribute => ended,
+        ended = watch => ended,
         ended = announce_all(root, state) => ended,
     }
 }

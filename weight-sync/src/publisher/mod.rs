@@ -8,7 +8,7 @@ use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::join_all};
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use transport_core::{
     Code, Completion, DType, Error, Result, ToWorkerName, Worker, WorkerName, transport::blocking,
 };
@@ -19,8 +19,12 @@ use self::{
     version::Version,
 };
 use crate::{
-    Counters, State, Task, bytes::is_castable, counters::Meter, root::Root, task::Stop,
-    wire::Server,
+    Counters, State, Task,
+    bytes::is_castable,
+    counters::Meter,
+    root::Root,
+    task::Stop,
+    wire::{Channels, Server},
 };
 
 /// Which rank a [`Publisher`] is, and what it keeps. The default is the only rank.
@@ -89,6 +93,7 @@ pub struct Publisher(Arc<Shared>);
 
 struct Shared {
     worker: Worker,
+    channels: Channels,
     options: PublisherOptions,
     meter: Arc<Meter>,
     server: Server,
@@ -119,17 +124,20 @@ impl Publisher {
         root: impl ToWorkerName,
         options: PublisherOptions,
     ) -> Result<Self> {
-        let (worker, root) = (worker.in_step(0), root.to_worker_name()?);
+        let (channels, root) = (Channels::new(worker), root.to_worker_name()?);
+        let worker = channels.worker().clone();
         options.check(worker.name(), &root)?;
         let meter = Arc::new(Meter::new(&worker, name));
-        let server = Server::start(&worker, meter.clone())?;
-        let directory = (options.rank == 0).then(|| Root::start(&worker, name, options.size));
+        let server = Server::start(&channels, meter.clone())?;
+        let directory = (options.rank == 0).then(|| Root::start(&channels, name, options.size));
         let directory = Mutex::new(directory.transpose()?);
-        let seat = Seat { root, name: name.into(), options, contact: server.contact().clone() };
+        let (contact, made) = (server.contact().clone(), Instant::now());
+        let seat = Seat { root, name: name.into(), options, contact, made };
         let (membership, (closed, versions, turn)) =
-            (Membership::start(&worker, seat), Default::default());
+            (Membership::start(&channels, seat), Default::default());
         Ok(Self(Arc::new(Shared {
             worker,
+            channels,
             options,
             meter,
             server,
@@ -196,7 +204,9 @@ impl Publisher {
             shared.retire(&mut turn, |_, _| true, linger, &stop).await;
             turn.spare.clear();
             shared.count_memory(&turn);
-            shared.leave();
+            shared.membership.leave().await;
+            shared.root.lock().take();
+            shared.channels.ended().await;
             Ok(())
         })
     }
@@ -214,7 +224,8 @@ fn closed() -> Error {
 impl Drop for Publisher {
     fn drop(&mut self) {
         self.0.closed.set(closed());
-        self.0.leave();
+        self.0.worker.runtime().spawn(self.0.membership.leave());
+        self.0.root.lock().take();
     }
 }
 
@@ -225,11 +236,6 @@ impl fmt::Debug for Publisher {
 }
 
 impl Shared {
-    fn leave(&self) {
-        self.membership.leave();
-        self.root.lock().take();
-    }
-
     async fn publish(
         &self,
         (state, marks): (State, Completion),

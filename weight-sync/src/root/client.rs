@@ -14,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_util::task::AbortOnDropHandle;
-use transport_core::{Error, Result, Worker, WorkerName};
+use transport_core::{Error, Result, WorkerName};
 
 use super::{
     Call, Notice, Relay, Reply,
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     task::Stop,
-    wire::{Channel, Contact, STALL_LIMIT, from_value, peer_error},
+    wire::{Channel, Channels, Contact, STALL_LIMIT, from_value, peer_error},
 };
 
 type Replier = oneshot::Sender<Result<Reply>>;
@@ -39,11 +39,11 @@ pub struct Client {
 
 impl Client {
     /// Waits until the worker `root` has the root of the weights `name`.
-    pub async fn connect(worker: &Worker, root: &WorkerName, name: &str) -> Result<Arc<Self>> {
+    pub async fn connect(channels: &Channels, root: &WorkerName, name: &str) -> Result<Arc<Self>> {
         loop {
-            let fetch = worker.fetch_latest(root, &beacon(name)).start()?.without_spin();
+            let fetch = channels.worker().fetch_latest(root, &beacon(name)).start()?.without_spin();
             let contact: Contact = from_value(fetch.await.map_err(peer_error)?.1)?;
-            let (channel, failure) = (Channel::open(worker, &contact, 0)?, Stop::default());
+            let (channel, failure) = (channels.open(&contact, 0)?, Stop::default());
             let ((messages, queued), failed) = (mpsc::unbounded_channel(), failure.clone());
             let driver = tokio::spawn(async move {
                 let mut repliers = HashMap::new();

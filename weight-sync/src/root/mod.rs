@@ -8,6 +8,6 @@ mod service;
 
 pub(crate) use self::{
     client::Client,
-    protocol::{Call, Detail, Found, Group, Notice, Relay, Reply, Search, Want},
+    protocol::{Call, Detail, Found, Group, Joiner, Notice, Relay, Reply, Search, Want},
     service::Root,
 };

@@ -31,22 +31,19 @@ pub(super) type Down = (u64, Result<Reply, Status>);
 #[derive(Serialize, Deserialize)]
 pub enum Call {
     Hello,
-    Join {
-        rank: u32,
-        size: u32,
-        contact: Contact,
-        delta: bool,
-    },
+    Join(Joiner),
+    /// This rank goes for good.
+    Leave,
     /// This rank now holds just the versions `holds`, of which the last is new. No layout means
     /// that of the last call.
     Announce {
         holds: Vec<u64>,
         layout: Option<Layout>,
     },
-    /// Hides a version, and waits while a live reader is updating to it.
-    Retire(u64),
-    /// Waits until this rank has had a part in a whole version.
-    Contributed,
+    /// Waits while a live reader is updating to this version.
+    Unread(u64),
+    /// Waits until it is certain that this rank is part of the root's run.
+    Belongs,
     /// Replies [`Reply::Found`].
     Find(Search),
     /// Fails once a rank has gone, and until then counts the caller as updating. It takes
@@ -68,13 +65,27 @@ pub enum Call {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct Joiner {
+    pub rank: u32,
+    pub size: u32,
+    pub contact: Contact,
+    pub delta: bool,
+    /// Its versions, in case it has been connected before.
+    pub holds: Vec<u64>,
+    /// The time since the publisher was made.
+    pub age: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
 pub enum Notice {
+    /// This rank no longer has this version.
+    Retired(u64),
     /// The caller's update goes on.
     Alive,
     /// The caller holds all of its group's chunks.
     Complete,
     /// The caller holds nothing.
-    Leave,
+    Released,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -13,17 +13,17 @@ use futures::{
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout_at};
-use transport_core::{Code, Error, Publication, Result, Worker};
+use transport_core::{Code, Error, Publication, Result};
 
 use super::{
     Call, Detail, Notice, Reply, Search,
-    directory::{Directory, Rank},
+    directory::{Directory, taken_over},
     holders::Holders,
     protocol::{Down, Up, beacon},
 };
 use crate::{
     task::Stop,
-    wire::{Channel, Listener, STALL_LIMIT, to_tensor},
+    wire::{Channel, Channels, STALL_LIMIT, to_tensor},
 };
 
 /// How long a search with no timeout waits for a connected rank, once others have published. It is
@@ -52,8 +52,8 @@ struct Tables {
 }
 
 impl Root {
-    pub fn start(worker: &Worker, name: &str, size: u32) -> Result<Self> {
-        let mut listener = Listener::new(worker)?;
+    pub fn start(channels: &Channels, name: &str, size: u32) -> Result<Self> {
+        let (worker, mut listener) = (channels.worker(), channels.listen()?);
         // Far above any step of the user's, and above that of any earlier root.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let contact = to_tensor(listener.contact())?;
@@ -115,7 +115,7 @@ impl Service {
         };
         channel.close(reason);
         self.change(|Tables { directory, holders, clients }| {
-            directory.leave(client);
+            directory.disconnect(client);
             holders.leave(client);
             holders.end_update(client);
             clients.remove(&client);
@@ -129,11 +129,11 @@ impl Service {
     }
 
     fn notice(&self, client: u64, notice: Notice) {
-        let holders = &mut self.tables.lock().holders;
         match notice {
-            Notice::Alive => holders.heard(client, Instant::now()),
-            Notice::Complete => holders.complete(client),
-            Notice::Leave => holders.leave(client),
+            Notice::Retired(version) => self.change(|it| it.directory.retire(client, version)),
+            Notice::Alive => self.tables.lock().holders.heard(client, Instant::now()),
+            Notice::Complete => self.tables.lock().holders.complete(client),
+            Notice::Released => self.tables.lock().holders.leave(client),
         }
     }
 
@@ -144,23 +144,24 @@ impl Service {
         let source = |relay| ready(Ok(Reply::Source(relay))).boxed();
         match call {
             Call::Hello => done(Ok(())),
-            Call::Join { rank, size, contact, delta } => done(self.change(|tables| {
-                let joiner = Rank { client, contact, delta, history: Default::default() };
-                let replaced = tables.directory.join((rank, size), joiner)?;
-                let reason = format!("another publisher has taken over rank {rank}");
-                let stop = replaced.and_then(|it| tables.clients.get(&it));
-                stop.map(|stop| stop.set(Error::new(Code::AlreadyExists, reason)));
+            Call::Join(joiner) => done(self.change(|tables| {
+                let rank = joiner.rank;
+                let replaced = tables.directory.join(client, joiner, now)?;
+                replaced.and_then(|it| tables.clients.get(&it)).map(|it| it.set(taken_over(rank)));
                 Ok(())
             })),
+            Call::Leave => {
+                self.change(|it| it.directory.leave(client));
+                done(Ok(()))
+            }
             Call::Announce { holds, layout } => {
-                let is_news = self.tables.lock().directory.announce(client, &holds, layout);
+                let is_news = self.tables.lock().directory.announce(client, &holds, layout, now);
                 if !matches!(is_news, Ok(false)) {
                     self.changed.notify_waiters();
                 }
                 done(is_news.map(drop))
             }
-            Call::Retire(version) => {
-                self.change(|it| it.directory.retire(client, version));
+            Call::Unread(version) => {
                 let unread =
                     move |it: &mut Tables| match it.holders.read_until(version, Instant::now()) {
                         None => Ok(Ok(Reply::Done)),
@@ -168,9 +169,9 @@ impl Service {
                     };
                 self.until(unread).boxed()
             }
-            Call::Contributed => self
+            Call::Belongs => self
                 .until(move |it| {
-                    it.directory.has_contributed(client).then_some(Ok(Reply::Done)).ok_or(None)
+                    it.directory.belongs(client).then_some(Ok(Reply::Done)).ok_or(None)
                 })
                 .boxed(),
             Call::Find(search) => self.find(client, search).boxed(),

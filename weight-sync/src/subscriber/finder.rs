@@ -4,13 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use transport_core::{Code, Error, Result, Worker, WorkerName, transport::blocking};
+use transport_core::{Code, Error, Result, WorkerName, transport::blocking};
 
 use crate::{
     bytes::Digest,
     layout::Layout,
     root::{Call, Client, Detail, Found, Reply, Search, Want},
-    wire::{decode, is_transient},
+    wire::{Channels, decode, is_transient},
 };
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -19,29 +19,56 @@ const GRACE: Duration = Duration::from_millis(500);
 
 /// All its methods are safe to drop.
 pub struct Finder {
-    worker: Worker,
+    channels: Channels,
     root: WorkerName,
     name: String,
     client: tokio::sync::Mutex<Option<Arc<Client>>>,
-    /// The run that the caller has last had a version of, and the highest of those.
-    returned: Mutex<Option<(u64, u64)>>,
+    returned: Mutex<Returned>,
     layout: Mutex<Option<(Digest, Arc<Layout>)>>,
 }
 
+/// The versions that the caller has had.
+#[derive(Default)]
+struct Returned {
+    /// The run of the latest, and the highest from that run.
+    latest: Option<(u64, u64)>,
+    /// The last ones from earlier runs, until an update has succeeded in this one.
+    earlier: Vec<u64>,
+    updated: Option<u64>,
+}
+
+impl Returned {
+    fn note(&mut self, run: u64, version: u64, is_update: bool) {
+        if let Some((_, highest)) = self.latest.take_if(|it| it.0 != run) {
+            self.earlier.extend(self.updated.take().into_iter().chain([highest]));
+        }
+        self.latest = self.latest.max(Some((run, version)));
+        if is_update {
+            (self.earlier, self.updated) = (Vec::new(), Some(version));
+        }
+    }
+
+    /// Whether the caller has this number from a run before `run`, so that it says nothing here.
+    fn is_stale(&self, run: u64, version: u64) -> bool {
+        self.latest.is_some_and(|(last, highest)| match version <= highest {
+            true => last != run,
+            false => self.earlier.contains(&version),
+        })
+    }
+}
+
 impl Finder {
-    pub fn new(worker: &Worker, root: WorkerName, name: &str) -> Self {
+    pub fn new(channels: &Channels, root: WorkerName, name: &str) -> Self {
         let (client, returned, layout) = Default::default();
-        Self { worker: worker.clone(), root, name: name.into(), client, returned, layout }
+        Self { channels: channels.clone(), root, name: name.into(), client, returned, layout }
     }
 
     pub async fn disconnect(&self) {
         self.client.lock().await.take();
     }
 
-    pub fn note_returned(&self, root: &Client, version: u64) {
-        let mut returned = self.returned.lock();
-        let before = returned.filter(|it| it.0 == root.run()).map_or(0, |it| it.1);
-        *returned = Some((root.run(), version.max(before)));
+    pub fn note_returned(&self, root: &Client, version: u64, is_update: bool) {
+        self.returned.lock().note(root.run(), version, is_update);
     }
 
     pub async fn find(
@@ -64,7 +91,7 @@ impl Finder {
         let (root, mut found) = self.search(search).await?;
         let layout = match (found.layout.take(), known) {
             (Some(bytes), _) => {
-                Arc::new(blocking(self.worker.runtime(), move || decode(&bytes)).await?)
+                Arc::new(blocking(self.channels.worker().runtime(), move || decode(&bytes)).await?)
             }
             (None, Some((_, known))) => known,
             (None, None) => return Err(Error::protocol("the root sent no layout")),
@@ -94,16 +121,9 @@ impl Finder {
         outcome.unwrap_or_else(|_| Err(self.unanswered(Code::DeadlineExceeded, obstacle)))
     }
 
-    /// A version that the caller had from an earlier run says nothing about this one.
     fn within_run(&self, want: Want, root: &Client) -> Want {
-        match (want, *self.returned.lock()) {
-            (Want::Newest(Some(after)), Some((run, highest)))
-                if run != root.run() && after <= highest =>
-            {
-                Want::Newest(None)
-            }
-            _ => want,
-        }
+        let is_current = |after: &u64| !self.returned.lock().is_stale(root.run(), *after);
+        if let Want::Newest(after) = want { Want::Newest(after.filter(is_current)) } else { want }
     }
 
     /// Waits for the root for the connect limit. `obstacle` is why it is not connected, if that is known.
@@ -115,7 +135,7 @@ impl Finder {
                     *obstacle = None;
                     return Ok(client.clone());
                 }
-                match Client::connect(&self.worker, &self.root, &self.name).await {
+                match Client::connect(&self.channels, &self.root, &self.name).await {
                     Ok(new) => *client = Some(new),
                     Err(error) if is_transient(&error) => {
                         *obstacle = Some(error);
@@ -125,7 +145,8 @@ impl Finder {
                 }
             }
         };
-        let outcome = timeout(self.worker.settings().connect_limit + GRACE, attempts).await;
+        let outcome =
+            timeout(self.channels.worker().settings().connect_limit + GRACE, attempts).await;
         outcome.unwrap_or_else(|_| Err(self.unanswered(Code::Unavailable, obstacle.take())))
     }
 

@@ -2,6 +2,7 @@
 
 mod finder;
 mod holding;
+mod relaying;
 mod schedule;
 mod sources;
 mod transfer;
@@ -13,13 +14,13 @@ use parking_lot::Mutex;
 use transport_core::{Code, Error, Result, ToWorkerName, Worker};
 
 pub use self::update::is_mixed;
-use self::{finder::Finder, sources::Peers, update::Turn};
+use self::{finder::Finder, relaying::Relaying, sources::Peers, update::Turn};
 use crate::{
     Counters, Description, Progress, State, Task,
     counters::Meter,
     root::{Detail, Want},
     task::Stop,
-    wire::Server,
+    wire::{Channels, Server},
 };
 
 /// How a [`Subscriber`] works.
@@ -50,11 +51,11 @@ pub struct Subscriber(Arc<Shared>);
 
 struct Shared {
     worker: Worker,
+    channels: Channels,
     meter: Arc<Meter>,
     finder: Finder,
     peers: Peers,
-    /// `None` unless it relays.
-    server: Option<Server>,
+    relaying: Option<Relaying>,
     closed: Stop,
     turn: tokio::sync::Mutex<Turn>,
     progress: Mutex<Option<Progress>>,
@@ -71,12 +72,22 @@ impl Subscriber {
         root: impl ToWorkerName,
         options: SubscriberOptions,
     ) -> Result<Self> {
-        let (worker, root) = (worker.in_step(0), root.to_worker_name()?);
-        let meter = Arc::new(Meter::new(&worker, name));
-        let server = options.relay.then(|| Server::start(&worker, meter.clone())).transpose()?;
-        let (peers, finder) = (Peers::new(&worker, &root), Finder::new(&worker, root, name));
-        let (closed, turn, progress) = Default::default();
-        Ok(Self(Arc::new(Shared { worker, meter, finder, peers, server, closed, turn, progress })))
+        let (channels, root) = (Channels::new(worker), root.to_worker_name()?);
+        let (worker, meter) = (channels.worker().clone(), Arc::new(Meter::new(worker, name)));
+        let server = options.relay.then(|| Server::start(&channels, meter.clone())).transpose()?;
+        let (peers, finder) = (Peers::new(&channels, &root), Finder::new(&channels, root, name));
+        let (relaying, (closed, turn, progress)) = (server.map(Relaying::new), Default::default());
+        Ok(Self(Arc::new(Shared {
+            worker,
+            channels,
+            meter,
+            finder,
+            peers,
+            relaying,
+            closed,
+            turn,
+            progress,
+        })))
     }
 
     /// The newest whole version, once there is one above `after`. If `after` is from before a restart
@@ -88,7 +99,7 @@ impl Subscriber {
         self.call(move |shared, stop| async move {
             let find = shared.finder.find(Want::Newest(after), Detail::Number, timeout);
             let (root, found) = stop.unless(find).await?;
-            shared.finder.note_returned(&root, found.version);
+            shared.finder.note_returned(&root, found.version, false);
             Ok(found.version)
         })
     }
@@ -127,7 +138,10 @@ impl Subscriber {
     /// `timeout`, or else the worker's `linger` time.
     pub fn release(&self, timeout: Option<Duration>) -> Task<()> {
         let shared = self.0.clone();
-        Task::spawn(&self.0.worker, |stop| async move { shared.release(timeout, &stop).await })
+        Task::spawn(&self.0.worker, |stop| async move {
+            shared.release(timeout, &stop).await;
+            Ok(())
+        })
     }
 
     /// Fails all its calls, present and future, and then does as [`release`](Self::release).
@@ -135,9 +149,11 @@ impl Subscriber {
         let shared = self.0.clone();
         shared.closed.set(closed());
         Task::spawn(&self.0.worker, |stop| async move {
-            let released = shared.release(timeout, &stop).await;
+            let _no_update = shared.turn.lock().await;
+            shared.release(timeout, &stop).await;
             shared.finder.disconnect().await;
-            released
+            shared.channels.ended().await;
+            Ok(())
         })
     }
 
@@ -164,10 +180,10 @@ impl Subscriber {
 }
 
 impl Shared {
-    async fn release(&self, timeout: Option<Duration>, stop: &Stop) -> Result<()> {
-        let mut turn = stop.unless(async { Ok(self.turn.lock().await) }).await?;
-        turn.stop_relaying(self, timeout.unwrap_or(self.worker.settings().linger), stop).await;
-        Ok(())
+    async fn release(&self, timeout: Option<Duration>, stop: &Stop) {
+        if let Some(relaying) = &self.relaying {
+            relaying.end(timeout.unwrap_or(self.worker.settings().linger), stop).await;
+        }
     }
 }
 

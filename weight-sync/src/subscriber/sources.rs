@@ -8,13 +8,13 @@ use std::{
 use hashbrown::HashSet;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
-use transport_core::{Code, Error, PendingKey, Result, Worker, WorkerName};
+use transport_core::{Code, Error, PendingKey, Result, WorkerName};
 
 use crate::{
     counters::Meter,
     root::{Call, Client, Relay},
     task::Stop,
-    wire::{Contact, Host, Link, PREFIX, STALL_LIMIT},
+    wire::{Channels, Contact, Link, PREFIX, STALL_LIMIT},
 };
 
 const RETRY: Duration = Duration::from_millis(50);
@@ -22,32 +22,22 @@ const RETRY: Duration = Duration::from_millis(50);
 /// The peers that a subscriber gives its worker.
 #[derive(Clone)]
 pub struct Peers {
-    worker: Worker,
+    channels: Channels,
     root: WorkerName,
-    host: Host,
     added: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Peers {
-    pub fn new(worker: &Worker, root: &WorkerName) -> Self {
-        Self {
-            worker: worker.clone(),
-            root: root.clone(),
-            host: Host::this(),
-            added: Arc::default(),
-        }
-    }
-
-    pub fn host(&self) -> Host {
-        self.host
+    pub fn new(channels: &Channels, root: &WorkerName) -> Self {
+        Self { channels: channels.clone(), root: root.clone(), added: Arc::default() }
     }
 
     async fn open(&self, server: &Contact, topic: u64, patience: Duration) -> Result<Link> {
         // The user's way to the root may be the only one that works.
-        if server.worker != self.root.to_string() && server.introduce(&self.worker, self.host)? {
+        if server.worker != self.root.to_string() && server.introduce(&self.channels)? {
             self.added.lock().insert(server.worker.clone());
         }
-        Link::open(&self.worker, (server, topic), self.host, patience).await
+        Link::open(&self.channels, (server, topic), patience).await
     }
 
     /// Keeps the worker from dialling a relay for ever, unless the user has business with it.
@@ -55,8 +45,9 @@ impl Peers {
         let is_its = |peer: &WorkerName| peer.to_string() == lost.worker;
         let is_users =
             |it: &PendingKey| it.peer.as_ref().is_some_and(is_its) && !it.name.starts_with(PREFIX);
-        if !self.worker.pending().iter().any(is_users) && self.added.lock().remove(&lost.worker) {
-            let _ = self.worker.remove_peer(&lost.worker);
+        let worker = self.channels.worker();
+        if !worker.pending().iter().any(is_users) && self.added.lock().remove(&lost.worker) {
+            let _ = worker.remove_peer(&lost.worker);
         }
     }
 }
@@ -116,7 +107,7 @@ impl Sources {
     pub async fn rank(&self, rank: u32) -> Result<&Link> {
         let unknown = || Error::protocol("the layout has a rank that the root does not");
         let (contact, link) = self.ranks.get(rank as usize).ok_or_else(unknown)?;
-        let settings = self.peers.worker.settings();
+        let settings = self.peers.channels.worker().settings();
         let open = || async {
             let began = Instant::now();
             // The root has it as live, so a failure comes from a run before, or a departure is to follow.

@@ -9,11 +9,17 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, future::join};
+use futures::{
+    FutureExt,
+    future::{OptionFuture, join},
+};
 use tokio::time::{Instant, sleep};
 use transport_core::{Code, Completion, Error, Result, transport::blocking};
 
-use super::{Shared, holding::Holding, schedule, sources::Sources, transfer::Transfer, want};
+use super::{
+    Shared, holding::Holding, relaying::Relaying, schedule, sources::Sources, transfer::Transfer,
+    want,
+};
 use crate::{
     Progress, State,
     bytes::{Digest, Elements},
@@ -26,8 +32,6 @@ use crate::{
 
 /// How often an update to the newest version starts over because that has been retired under it.
 const MAX_RESTARTS: usize = 4;
-/// How long a relay lets its readers finish the last version before it overwrites that.
-const HANDOVER: Duration = Duration::from_millis(250);
 
 const MIXED: &str = "`out` is mixed";
 
@@ -43,20 +47,6 @@ pub struct Turn {
     plan: Option<((u64, Digest, Digest), Arc<Plan>)>,
     /// The run, the plan and the version of the last update that succeeded.
     filled: Option<(u64, Digest, u64)>,
-    /// The topic under which `out` is served, and the root that knows of it.
-    relaying: Option<(u64, Arc<Client>)>,
-    last_topic: u64,
-}
-
-impl Turn {
-    /// Ends once nothing reads the last `out`.
-    pub async fn stop_relaying(&mut self, shared: &Shared, linger: Duration, stop: &Stop) {
-        if let Some(((topic, root), server)) = self.relaying.take().zip(shared.server.as_ref()) {
-            root.notify(Notice::Leave);
-            let _ = stop.unless(server.drain(topic, linger).map(Ok)).await;
-            server.withdraw(topic).await;
-        }
-    }
 }
 
 pub async fn run(
@@ -128,8 +118,7 @@ impl Update<'_> {
         (root, found, layout): (Arc<Client>, Found, Arc<Layout>),
         stop: &Stop,
     ) -> Result<u64> {
-        let (version, last_topic, departed) =
-            (found.version, self.turn.last_topic, Stop::default());
+        let (version, departed) = (found.version, Stop::default());
         // While these two run, the trainers keep the version for us.
         let watch = root
             .call(Call::Watch(found.departures))
@@ -145,17 +134,16 @@ impl Update<'_> {
             (_, never) = join(watch, heartbeats) => never,
             filled = self.fill((&root, found, layout), departed.clone(), stop) => filled,
         };
+        let relaying = self.shared.relaying.as_ref();
         match filled {
             Ok(plan) => self.turn.filled = Some((root.run(), plan, version)),
             Err(error) => {
-                if self.turn.last_topic != last_topic {
-                    self.turn.stop_relaying(self.shared, Duration::ZERO, stop).await;
-                }
+                OptionFuture::from(relaying.map(Relaying::abandon)).await;
                 return Err(error.context(format_args!("version {version}")));
             }
         }
-        root.notify(Notice::Complete);
-        self.shared.finder.note_returned(&root, version);
+        relaying.into_iter().for_each(Relaying::complete);
+        self.shared.finder.note_returned(&root, version, true);
         Ok(version)
     }
 
@@ -167,23 +155,18 @@ impl Update<'_> {
         stop: &Stop,
     ) -> Result<Digest> {
         let (shared, Found { version, layout_id, ranks, bases, .. }) = (self.shared, found);
-        let is_near = ranks.iter().all(|rank| rank.host == shared.peers.host());
+        let is_near = ranks.iter().all(|rank| rank.host == shared.channels.host());
         let plan = stop.unless(self.plan(root.run(), (layout_id, layout), is_near)).await?;
         let tensors = self.wanted.tensors().clone();
         let filled = self.turn.filled.filter(|it| (it.0, it.1) == (root.run(), plan.id));
         let base = filled.map(|it| it.2).filter(|it| bases.contains(it));
         let holding = Arc::new(Holding::new(&shared.worker, plan.clone(), tensors.clone(), base));
 
-        self.turn.stop_relaying(shared, HANDOVER, stop).await;
-        let mut relay = None;
-        if let Some(server) = &shared.server {
-            self.turn.last_topic += 1;
-            let (topic, contact) = (self.turn.last_topic, server.contact().clone());
-            server.offer(topic, holding.clone());
-            self.turn.relaying = Some((topic, root.clone()));
-            let group = Group { version, plan: plan.id, base };
-            relay = stop.unless(root.source(Call::Enter { group, contact, topic })).await?;
-        }
+        let group = Group { version, plan: plan.id, base };
+        let relay = match &shared.relaying {
+            Some(relaying) => relaying.begin(root, group, holding.clone(), stop).await?,
+            None => None,
+        };
 
         let fetched = plan.chunks.iter().map(|it| it.local_bytes());
         let total =

@@ -5,9 +5,14 @@
 
 use std::{marker::PhantomData, time::Duration};
 
-use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
+use futures::{
+    StreamExt,
+    future::{OptionFuture, join_all},
+    stream::FuturesUnordered,
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use transport_core::{Code, Delivery, Error, Handle, Key, Result, Value, Worker, WorkerName};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use transport_core::{Code, Delivery, Error, Fate, Handle, Key, Result, Value, Worker, WorkerName};
 
 use super::{Contact, Host, PREFIX, STALL_LIMIT, Status, from_value, new_id, to_tensor};
 
@@ -56,6 +61,62 @@ impl Keys {
     }
 }
 
+/// The channels of one publisher or subscriber.
+#[derive(Clone)]
+pub struct Channels {
+    worker: Worker,
+    host: Host,
+    live: TaskTracker,
+}
+
+impl Channels {
+    pub fn new(worker: &Worker) -> Self {
+        let live = TaskTracker::new();
+        live.close();
+        Self { worker: worker.in_step(0), host: Host::this(), live }
+    }
+
+    pub fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
+    pub fn host(&self) -> Host {
+        self.host
+    }
+
+    /// Starts to open one. Messages may be sent at once, but it hangs if nobody listens there.
+    pub fn open<In: DeserializeOwned, Out: Serialize>(
+        &self,
+        to: &Contact,
+        topic: u64,
+    ) -> Result<Channel<In, Out>> {
+        let (id, peer) = (new_id()?, to.worker.parse()?);
+        let open = to_tensor(&Open { channel: id, incarnation: self.worker.incarnation(), topic })?;
+        let send = || self.worker.send(&peer, &name(to.inbox), open).map(Some);
+        Channel::new(self, (&peer, to.incarnation), (id, UP), send)
+    }
+
+    pub fn listen(&self) -> Result<Listener> {
+        let contact = Contact {
+            worker: self.worker.name().to_string(),
+            address: self.worker.address().into(),
+            incarnation: self.worker.incarnation(),
+            host: self.host,
+            inbox: new_id()?,
+        };
+        Ok(Listener {
+            channels: self.clone(),
+            next: Listener::listen(&self.worker, &contact)?,
+            contact,
+        })
+    }
+
+    /// Gives the channels that are closing a moment to end, so that the worker finds none pending.
+    pub async fn ended(&self) {
+        let _ = tokio::time::timeout(STALL_LIMIT / 4, self.live.wait()).await;
+    }
+}
+
 pub struct Channel<In, Out> {
     worker: Worker,
     keys: Keys,
@@ -68,34 +129,30 @@ struct Pending {
     message: Handle<Value>,
     /// Always posted, so that the peer need not wait for us to take its close.
     close: Handle<Value>,
+    /// Until the peer has accepted the channel.
+    open: Option<Delivery>,
     deliveries: FuturesUnordered<Delivery>,
     /// What the peer is to be told, unless it has closed first.
     reason: Option<Error>,
+    _counted: TaskTrackerToken,
 }
 
 impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
-    /// Starts to open one. Messages may be sent at once, but it hangs if nobody listens there.
-    pub fn open(worker: &Worker, to: &Contact, topic: u64) -> Result<Self> {
-        let (id, peer) = (new_id()?, to.worker.parse()?);
-        let mut channel = Self::new(worker, (&peer, to.incarnation), id, UP)?;
-        let open = Open { channel: id, incarnation: worker.incarnation(), topic };
-        channel.track(worker.send(peer, &name(to.inbox), to_tensor(&open)?)?);
-        Ok(channel)
-    }
-
     fn new(
-        worker: &Worker,
+        Channels { worker, live, .. }: &Channels,
         (peer, incarnation): (&WorkerName, u64),
-        id: u64,
-        side: u64,
+        (id, side): (u64, u64),
+        open: impl FnOnce() -> Result<Option<Delivery>>,
     ) -> Result<Self> {
         let incoming = Key::between(peer, worker.name(), &name(id))?.with_incarnation(incarnation);
         let keys = Keys { incoming, outgoing: Key::between(worker.name(), peer, &name(id))?, side };
         let pending = Pending {
             message: receive(worker, &keys, MESSAGES)?,
             close: receive(worker, &keys, CLOSE)?,
+            open: open()?.map(Handle::without_spin),
             deliveries: FuturesUnordered::new(),
             reason: Some(Error::unavailable(format!("{} has closed its side", worker.name()))),
+            _counted: live.token(),
         };
         Ok(Self { worker: worker.clone(), keys, pending: Some(pending), types: PhantomData })
     }
@@ -128,6 +185,10 @@ impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
                     pending.reason = None;
                     return Err(from_value::<Status>(close.map_err(peer_error)?)?.into());
                 }
+                Some(opened) = OptionFuture::from(pending.open.as_mut()) => {
+                    pending.open = None;
+                    opened.map_err(peer_error)?;
+                }
                 Some(delivered) = pending.deliveries.next() => delivered.map_err(peer_error)?,
                 message = &mut pending.message => {
                     let message = message.map_err(peer_error)?;
@@ -148,20 +209,36 @@ impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
 
 impl<In, Out> Drop for Channel<In, Out> {
     fn drop(&mut self) {
-        let Some(Pending { message, close, deliveries, reason }) = self.pending.take() else {
-            return;
-        };
-        let closing = reason.and_then(|reason| {
+        let Some(mut pending) = self.pending.take() else { return };
+        let closing = pending.reason.take().and_then(|reason| {
             let reason = to_tensor(&Status::from(reason)).ok()?;
             let delivery = self.worker.send_key(&self.keys.outgoing(CLOSE, 0), reason).ok()?;
             Some(delivery.timeout(STALL_LIMIT).without_spin())
         });
-        deliveries.iter().for_each(Handle::cancel);
-        self.worker.runtime().spawn(async move {
-            join_all(closing).await;
-            // A receive that is only dropped would give back what it has taken.
-            join_all([message, close].into_iter().inspect(Handle::cancel)).await;
-        });
+        pending.open.iter().chain(&pending.deliveries).for_each(Handle::cancel);
+        self.worker.runtime().spawn(pending.end(closing));
+    }
+}
+
+impl Pending {
+    async fn end(self, closing: Option<Delivery>) {
+        let Self { message, mut close, open, deliveries, _counted, .. } = self;
+        if let Some(mut closing) = closing {
+            let fate = OptionFuture::from(open.map(async |open| open.await.err()?.fate()));
+            // Nobody takes the close if the peer has closed too, or has never had the channel.
+            let is_delivered = tokio::select! {
+                _ = &mut closing => true,
+                _ = &mut close => false,
+                Some(Some(Fate::NotDelivered)) = fate => false,
+            };
+            if !is_delivered {
+                closing.cancel();
+                let _ = closing.await;
+            }
+        }
+        // A receive that is only dropped would give back what it has taken.
+        join_all([message, close].into_iter().inspect(Handle::cancel)).await;
+        join_all(deliveries).await;
     }
 }
 
@@ -181,23 +258,12 @@ pub fn peer_error(error: Error) -> Error {
 
 /// Accepts channels.
 pub struct Listener {
-    worker: Worker,
+    channels: Channels,
     contact: Contact,
     next: Handle<(WorkerName, Value)>,
 }
 
 impl Listener {
-    pub fn new(worker: &Worker) -> Result<Self> {
-        let contact = Contact {
-            worker: worker.name().to_string(),
-            address: worker.address().into(),
-            incarnation: worker.incarnation(),
-            host: Host::this(),
-            inbox: new_id()?,
-        };
-        Ok(Self { worker: worker.clone(), next: Self::listen(worker, &contact)?, contact })
-    }
-
     fn listen(worker: &Worker, contact: &Contact) -> Result<Handle<(WorkerName, Value)>> {
         worker.recv_any(&name(contact.inbox)).start().map(Handle::without_spin)
     }
@@ -216,7 +282,7 @@ impl Listener {
         loop {
             let opened = (&mut self.next).await;
             self.next = loop {
-                match Self::listen(&self.worker, &self.contact) {
+                match Self::listen(&self.channels.worker, &self.contact) {
                     Err(error) if error.code() == Code::ResourceExhausted => {
                         tokio::time::sleep(Duration::from_millis(100)).await;
                     }
@@ -225,7 +291,10 @@ impl Listener {
             };
             let accepted = opened.and_then(|(peer, open)| {
                 let Open { channel, incarnation, topic } = from_value(open)?;
-                Ok((Channel::new(&self.worker, (&peer, incarnation), channel, 0)?, topic))
+                Ok((
+                    Channel::new(&self.channels, (&peer, incarnation), (channel, 0), || Ok(None))?,
+                    topic,
+                ))
             });
             match accepted {
                 Ok(accepted) => return Ok(accepted),

@@ -3,8 +3,9 @@
 use std::{fs, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
-use transport_core::{Code, Error, Result, Worker};
+use transport_core::{Code, Error, Result};
 
+use super::Channels;
 use crate::bytes::digest_of;
 
 /// The same for two processes just if they share a loopback interface.
@@ -25,7 +26,7 @@ pub struct Contact {
     pub address: String,
     pub incarnation: u64,
     pub host: Host,
-    /// Which [`Listener`](super::Listener) of that worker.
+    /// Which listener of that worker.
     pub inbox: u64,
 }
 
@@ -34,18 +35,18 @@ impl Contact {
         self.host == host || !self.is_on_loopback()
     }
 
-    pub fn is_on_loopback(&self) -> bool {
+    fn is_on_loopback(&self) -> bool {
         self.address.parse().is_ok_and(|it: SocketAddr| it.ip().to_canonical().is_loopback())
     }
 
-    /// Gives `worker`, which is on `host`, the address. Returns whether that made a new peer.
+    /// Gives our worker the address. Returns whether that made a new peer.
     ///
     /// # Errors
     /// `FailedPrecondition` if the address would lead to some other process.
-    pub fn introduce(&self, worker: &Worker, host: Host) -> Result<bool> {
-        let name = self.worker.parse()?;
+    pub fn introduce(&self, ours: &Channels) -> Result<bool> {
+        let (worker, name) = (ours.worker(), self.worker.parse()?);
         let is_new = !worker.peers().contains(&name);
-        if self.is_reachable_from(host) {
+        if self.is_reachable_from(ours.host()) {
             worker.add_peer(name, &self.address)?;
         } else if is_new {
             let message = format!("{name} listens on the loopback address of another host");

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use transport_core::{Bundle, Code, Error, Result, Tensor, Worker, WorkerName};
 
 use super::{
-    Answer, Ask, Channel, Contact, Host, STALL_LIMIT,
+    Answer, Ask, Channel, Channels, Contact, STALL_LIMIT,
     channel::{Keys, peer_error},
     chunk::{Alive, Request},
 };
@@ -51,13 +51,12 @@ impl Link {
     /// Ends once the server has accepted. It is safe to drop. A server that gives no sign of life
     /// for `patience` fails the link with `DeadlineExceeded`.
     pub async fn open(
-        worker: &Worker,
+        channels: &Channels,
         (server, topic): (&Contact, u64),
-        host: Host,
         patience: Duration,
     ) -> Result<Self> {
         let peer: WorkerName = server.worker.parse()?;
-        let mut channel = Channel::open(worker, server, topic)?;
+        let mut channel = channels.open(server, topic)?;
         let mut watchdog = Watchdog::new(patience);
         loop {
             tokio::select! {
@@ -75,10 +74,10 @@ impl Link {
             driven.failure.set(error);
         });
         Ok(Self {
-            worker: worker.clone(),
+            worker: channels.worker().clone(),
             peer,
             keys,
-            is_on_this_host: server.host == host,
+            is_on_this_host: server.host == channels.host(),
             requests,
             next: AtomicI64::new(0),
             state,

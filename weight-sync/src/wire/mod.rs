@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use transport_core::{Code, Error, Result, Tensor, Value};
 
 pub(crate) use self::{
-    channel::{Channel, Listener, peer_error},
+    channel::{Channel, Channels, peer_error},
     chunk::{Answer, Ask, Kind, pack},
     contact::{Contact, Host},
     link::Link,

@@ -13,7 +13,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use transport_core::{Code, Error, Key, Result, Worker, async_trait};
 
 use super::{
-    Answer, Ask, Channel, Contact, Listener, STALL_LIMIT,
+    Answer, Ask, Channel, Channels, Contact, STALL_LIMIT,
     chunk::{Alive, Request},
 };
 use crate::{counters::Meter, task::Stop};
@@ -71,8 +71,9 @@ struct Offer {
 }
 
 impl Server {
-    pub fn start(worker: &Worker, meter: Arc<Meter>) -> Result<Self> {
-        let (mut listener, offers) = (Listener::new(worker)?, Offers::default());
+    pub fn start(channels: &Channels, meter: Arc<Meter>) -> Result<Self> {
+        let (worker, mut listener, offers) =
+            (channels.worker(), channels.listen()?, Offers::default());
         let (contact, table, runtime) =
             (listener.contact().clone(), offers.clone(), worker.runtime());
         let worker = worker.clone();
@@ -106,10 +107,11 @@ impl Server {
     /// safe to drop.
     pub async fn drain(&self, topic: u64, limit: Duration) {
         let Some(offer) = self.offers.lock().get(&topic).cloned() else { return };
-        let end = Instant::now() + limit;
+        let end = Instant::now().checked_add(limit);
         offer.sessions.close();
         loop {
-            let deadline = end.min(*offer.active.lock() + STALL_LIMIT);
+            let idle = *offer.active.lock() + STALL_LIMIT;
+            let deadline = end.map_or(idle, |end| end.min(idle));
             if deadline <= Instant::now()
                 || timeout_at(deadline, offer.sessions.wait()).await.is_ok()
             {
