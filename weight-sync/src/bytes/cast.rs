@@ -7,6 +7,9 @@ use transport_core::DType;
 
 /// Elements that are converted at a time, so that their `float32` form stays in the cache.
 const BATCH: usize = 1024;
+/// The `bfloat16` NaNs of PyTorch's vector code, which casts the wide types, and of its scalar code.
+const VECTOR_NAN: i32 = -1;
+const SCALAR_NAN: i32 = 0x7fc0;
 
 /// The bytes of an element. Packed elements are handled as plain bytes.
 pub fn width(dtype: DType) -> usize {
@@ -19,13 +22,23 @@ pub fn is_castable(dtype: DType) -> bool {
 
 /// Fills `dst` with the elements of `src`. The two types differ, and are castable.
 pub fn cast((src, from): (&[u8], DType), (dst, to): (&mut [u8], DType)) {
+    // The pair that most jobs use takes one pass.
+    match (from, to) {
+        (DType::F32, DType::BF16) => {
+            return encode(src.as_chunks().0, dst, |it| {
+                to_bf16(f32::from_le_bytes(it), VECTOR_NAN)
+            });
+        }
+        (DType::BF16, DType::F32) => {
+            return encode(src.as_chunks().0, dst, |it| from_bf16(it).to_le_bytes());
+        }
+        _ => {}
+    }
     let mut floats = [0f32; BATCH];
     for (src, dst) in src.chunks(BATCH * width(from)).zip(dst.chunks_mut(BATCH * width(to))) {
         let floats = &mut floats[..src.len() / width(from)];
         widen(src, from, floats);
-        // PyTorch's vector code and its scalar code give different NaNs.
-        let bf16_nan = if width(from) >= 4 { 0xffff } else { 0x7fc0 };
-        narrow(floats, dst, to, bf16_nan);
+        narrow(floats, dst, to, if from == DType::F64 { VECTOR_NAN } else { SCALAR_NAN });
     }
 }
 
@@ -41,9 +54,7 @@ fn widen(src: &[u8], dtype: DType, floats: &mut [f32]) {
     match (dtype, Fp8::of(dtype)) {
         (_, Some(format)) => decode(src, floats, |[code]| format.widen(code)),
         (DType::F64, _) => decode(src, floats, |it| f64::from_le_bytes(it) as f32),
-        (DType::BF16, _) => {
-            decode(src, floats, |it| f32::from_bits(u32::from(u16::from_le_bytes(it)) << 16));
-        }
+        (DType::BF16, _) => decode(src, floats, from_bf16),
         (DType::F16, _) => {
             let halves = &mut [f16::ZERO; BATCH][..floats.len()];
             decode(src, halves, f16::from_le_bytes);
@@ -57,10 +68,7 @@ fn narrow(floats: &[f32], dst: &mut [u8], dtype: DType, bf16_nan: i32) {
     match (dtype, Fp8::of(dtype)) {
         (_, Some(format)) => encode(floats, dst, |it| [format.narrow(it)]),
         (DType::F64, _) => encode(floats, dst, |it| f64::from(it).to_le_bytes()),
-        (DType::BF16, _) => encode(floats, dst, |it| {
-            let code = if it.is_nan() { bf16_nan } else { round_off(it.to_bits(), 16) as i32 };
-            (code as u16).to_le_bytes()
-        }),
+        (DType::BF16, _) => encode(floats, dst, |it| to_bf16(it, bf16_nan)),
         (DType::F16, _) => {
             let halves = &mut [f16::ZERO; BATCH][..floats.len()];
             halves.convert_from_f32_slice(floats);
@@ -68,6 +76,19 @@ fn narrow(floats: &[f32], dst: &mut [u8], dtype: DType, bf16_nan: i32) {
         }
         _ => encode(floats, dst, f32::to_le_bytes),
     }
+}
+
+#[inline]
+fn from_bf16(code: [u8; 2]) -> f32 {
+    f32::from_bits(u32::from(u16::from_le_bytes(code)) << 16)
+}
+
+/// The shift is signed, since that is what plain SSE2 can pack.
+#[inline]
+fn to_bf16(float: f32, nan: i32) -> [u8; 2] {
+    let bits = float.to_bits() as i32;
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    (((if float.is_nan() { nan << 16 } else { rounded }) >> 16) as i16).to_le_bytes()
 }
 
 /// `bits` without its lowest `count`, rounded to the nearest, and on a tie to even.
