@@ -1,4 +1,4 @@
-"""What many boxes cost a reader: the seconds of its first update, which plans, and of its second.
+"""What many boxes cost a reader: the seconds of its plan, and of its first two updates in all.
 
 The trainer is another process. Prints one JSON object for each case.
 """
@@ -66,13 +66,14 @@ def read(boxes: int, theirs: str, ours: str) -> None:
             began = time.perf_counter()
             reader.update(out)
             seconds.append(round(time.perf_counter() - began, 2))
-        peak = (memory("VmHWM") - resident) >> 20
+        peak, planning = (memory("VmHWM") - resident) >> 20, reader.stats().planning_seconds
     pipe.send(None)
     trainer.join()
     if not np.array_equal(whole, matrix(boxes)):
         raise RuntimeError("the reader has wrong weights")
     case = {"boxes": boxes, "trainer": theirs, "reader": ours}
-    print(json.dumps({**case, "first": seconds[0], "second": seconds[1], "reader_peak_mib": peak}))
+    times = {"plan": round(planning, 2), "first": seconds[0], "second": seconds[1]}
+    print(json.dumps({**case, **times, "reader_peak_mib": peak}))
 
 
 def main() -> None:

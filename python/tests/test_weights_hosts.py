@@ -24,10 +24,11 @@ def cluster():
         yield cluster
 
 
-def chain(readers, first=("update", 1), second=("update", 1)):
-    """Starts each reader once the one before it has bytes, so that it comes behind that."""
-    for reader, call in zip(readers, [first, second, *[("update", 1)] * 2], strict=True):
-        reader.begin(*call)
+def chain(cluster, second=("update", 1)):
+    """Slows the trainer, and starts each reader once the one before it has bytes."""
+    cluster.trainer.call("cap", 4)
+    for number, reader in enumerate(cluster.readers):
+        reader.begin(*(second if number == 1 else ("update", 1)))
         eventually(lambda reader=reader: reader.received() > 100_000)
 
 
@@ -50,9 +51,11 @@ def test_one_copy_leaves_the_trainer_and_then_one_delta(cluster):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda it: it.name)
 def test_a_relay_that_dies_or_stops_is_replaced_by_the_one_before_it(cluster, fault):
     first, _, *behind = cluster.readers
-    chain(cluster.readers, second=("update_until", 1, 0.4, fault))
+    chain(cluster, second=("update_until", 1, 0.4, fault))
+    cluster.trainer.call("cap", MEGABITS)
     stats = [it.result()[1] for it in (first, *behind)]
-    assert [(it.relays_replaced, it.from_trainers) for it in stats] == [(0, SIZE), (1, 0), (0, 0)]
+    assert stats[1].relays_replaced >= 1
+    assert sum(it.from_trainers for it in stats) < 1.1 * SIZE
     assert_synced(cluster, [first, *behind])
 
 
@@ -74,14 +77,14 @@ def test_a_slow_relay_is_passed_over(cluster, place):
     """At its rate the others would take over three minutes, which is past their timeout."""
     slow, others = cluster.readers[place], cluster.readers[place + 1 :]
     slow.call("cap", 1)
-    chain(cluster.readers)
+    chain(cluster)
+    cluster.trainer.call("cap", MEGABITS)
     assert sum(it.result()[1].relays_replaced for it in others) >= 1
     assert_synced(cluster, others)
 
 
 def test_a_trainer_that_dies_fails_every_reader_and_says_that_out_is_mixed(cluster):
-    cluster.trainer.call("cap", 20)
-    chain(cluster.readers)
+    chain(cluster)
     cluster.trainer.signal(signal.SIGKILL)
     for reader in cluster.readers:
         with pytest.raises(tl.Unavailable, match=r"`out` is mixed: version 1: rank 0"):

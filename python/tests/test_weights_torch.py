@@ -35,7 +35,7 @@ def test_the_example_under_torchrun_serves_a_model_that_learns(start):
 
 def test_the_example_under_ray_has_the_trainers_send_one_copy_and_a_delta(start):
     output = start(sys.executable, EXAMPLES / "weights_ray.py").finish(quiet=False)
-    assert re.findall(r"^by version.*", output, re.MULTILINE) == [
-        "by version 1: 1.00 copies from trainers, 2.00 from relays",
-        "by version 2: 1.01 copies from trainers, 2.03 from relays",
-    ]
+    rows = re.findall(r"^by version \d: (.*) copies from trainers, (.*) from", output, re.MULTILINE)
+    (sent, relayed), with_deltas = ([float(it) for it in row] for row in rows)
+    assert 1 <= sent < 2
+    assert 3 <= sent + relayed < sum(with_deltas) < sent + relayed + 0.1

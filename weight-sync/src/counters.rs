@@ -1,5 +1,7 @@
 //! What publishers and subscribers report.
 
+use std::time::Duration;
+
 use parking_lot::Mutex;
 use transport_core::Worker;
 
@@ -19,6 +21,8 @@ pub struct Counters {
     pub relays_replaced: u64,
     /// Plans that were made. An update with the same boxes as the last needs none.
     pub plans: u64,
+    /// The time that they took.
+    pub planning: Duration,
     /// The memory that a publisher has for snapshots now.
     pub snapshot_bytes: u64,
 }

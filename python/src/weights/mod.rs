@@ -49,16 +49,12 @@ fn wait_for<T: Send>(py: Python<'_>, task: Task<T>) -> Result<T> {
     raised.map_err(Fault::from).and(result.map_err(Fault::from))
 }
 
-fn row(it: Counters) -> [u64; 7] {
-    [
-        it.from_trainers,
-        it.from_relays,
-        it.saved,
-        it.sent,
-        it.relays_replaced,
-        it.plans,
-        it.snapshot_bytes,
-    ]
+type Stats = (u64, u64, u64, u64, u64, u64, f64, u64);
+
+fn row(it: Counters) -> Stats {
+    let Counters { from_trainers, from_relays, saved, sent, relays_replaced, plans, .. } = it;
+    let planning = it.planning.as_secs_f64();
+    (from_trainers, from_relays, saved, sent, relays_replaced, plans, planning, it.snapshot_bytes)
 }
 
 #[pyclass(frozen, module = "tensorlane._native")]
@@ -108,7 +104,7 @@ impl Publisher {
         wait_for(py, self.inner.get()?.close(timeout.map(|it| it.0)))
     }
 
-    fn counters(&self) -> Result<[u64; 7]> {
+    fn counters(&self) -> Result<Stats> {
         Ok(row(self.inner.get()?.counters()))
     }
 }
@@ -186,7 +182,7 @@ impl Subscriber {
         Ok(self.inner.get()?.progress().map(|it| (it.version, it.done, it.total)))
     }
 
-    fn counters(&self) -> Result<[u64; 7]> {
+    fn counters(&self) -> Result<Stats> {
         Ok(row(self.inner.get()?.counters()))
     }
 }

@@ -38,5 +38,7 @@ class Stats:
     """Relays that failed, stalled, were slow or had changed their tensors."""
     plans: int
     """Plans that were made. An update with the same boxes as the last needs none."""
+    planning_seconds: float
+    """The time that they took."""
     snapshot_bytes: int
     """The memory that a publisher has for snapshots now."""

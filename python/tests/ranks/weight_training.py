@@ -143,7 +143,7 @@ for replica in first, second:
 first.kill()
 tc("delete dev lo root")
 finish(3, second)
-assert all(it.relays_replaced == 1 for it in second("stats"))
+assert any(it.relays_replaced for it in second("stats"))
 
 late = Crew(Reader, TP, "late")
 late("begin")

@@ -203,12 +203,14 @@ impl Update<'_> {
         if let Some((_, plan)) = self.turn.plan.as_ref().filter(|it| it.0 == key) {
             return Ok(plan.clone());
         }
-        let wanted = self.wanted.clone();
+        let (wanted, began) = (self.wanted.clone(), Instant::now());
         let plan = blocking(self.shared.worker.runtime(), move || {
             Plan::new((layout_id, &layout), &wanted, is_near)
         });
         let plan = Arc::new(plan.await?);
-        self.shared.meter.count(|it| it.plans += 1);
+        self.shared
+            .meter
+            .count(|it| (it.plans, it.planning) = (it.plans + 1, it.planning + began.elapsed()));
         Ok(self.turn.plan.insert((key, plan)).1.clone())
     }
 }
