@@ -220,7 +220,7 @@ class TestVersions:
         with ThreadPoolExecutor() as pool:
             waits = pool.submit(reader.wait, 1), pool.submit(read, reader, whole, 2)
             publish(ranks, whole + 1, 2, only=1)
-            assert waits[0].result() == 2
+            assert waits[0].result() == reader.wait(after=-1) == 2
             assert np.array_equal(waits[1].result(), whole + 1)
 
     def test_a_wait_sends_nothing_while_nothing_happens(self, job):
@@ -409,6 +409,14 @@ class TestRelay:
         read(first, whole)[-1, -1] += 1
         assert np.array_equal(read(second, whole), whole)
         assert second.stats().relays_replaced == 1
+
+    def test_a_new_subscriber_may_fill_the_memory_that_an_old_one_serves(self, job):
+        whole, out = matrix(1), {"w": np.zeros(SHAPE, np.float32)}
+        publish(job.ranks(1), whole, 1)
+        for reader in [job.reader() for _ in range(12)]:
+            out["w"][...] = 0
+            reader.update(out)
+            assert np.array_equal(out["w"], whole)
 
     def test_without_relay_a_reader_neither_serves_nor_takes(self, job):
         whole, readers = matrix(1), [job.reader(relay=it) for it in (False, True, False)]

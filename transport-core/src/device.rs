@@ -103,7 +103,8 @@ pub struct Attributes {
     /// Fit to be mapped by another process on this host.
     pub shareable: bool,
     /// Only copy functions and transports will touch it, and never a framework's stream. Its device
-    /// may then reuse it as soon as it is dropped, without waiting for queued work.
+    /// may then reuse it as soon as it is dropped, without waiting for queued work. A worker does not
+    /// recycle such host memory.
     pub staging: bool,
 }
 

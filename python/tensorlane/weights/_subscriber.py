@@ -39,6 +39,8 @@ class Subscriber:
         If this reader had `after` from before a restart of the trainer, any version since is newer.
         After `timeout` seconds it raises `DeadlineExceeded`, naming the ranks that are missing.
         """
+        if isinstance(after, int) and after < 0:
+            after = None
         return self._native.wait(optional_number(after, "after"), timeout)
 
     def update(

@@ -126,7 +126,7 @@ impl Transfer {
             (&self.shared.worker, Elements::destination(views, chunk.local_dtype)?);
         let on_host = target.on_host(worker).await?;
         self.has_written.store(true, Relaxed);
-        let digest = delta::apply(&delta.to_vec()?, &on_host, chunk.wire)?;
+        let digest = delta::apply(&delta.read()?, &on_host, chunk.wire)?;
         if !target.is_on_host() {
             on_host.copy_to(worker, &target).await?;
         }

@@ -14,10 +14,12 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval_at},
 };
 use tokio_util::task::AbortOnDropHandle;
-use transport_core::{Bundle, Code, Error, Result, Tensor, Worker, WorkerName};
+use transport_core::{
+    Attributes, Bundle, Code, Error, Handle, Receive, Result, Tensor, Value, Worker, WorkerName,
+};
 
 use super::{
-    Answer, Ask, Channel, Channels, Contact, STALL_LIMIT,
+    Answer, Ask, Channel, Channels, Contact, Kind, STALL_LIMIT,
     channel::{Keys, peer_error},
     chunk::{Alive, Request},
 };
@@ -28,6 +30,7 @@ use crate::task::Stop;
 const TICK: Duration = Duration::from_millis(STALL_LIMIT.as_millis() as u64 / 5);
 /// How long a failed receive waits for the close that says why.
 const REASON_LIMIT: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_millis(5);
 
 pub struct Link {
     worker: Worker,
@@ -93,20 +96,42 @@ impl Link {
     /// Has `ask` answered, into `out` if there is one. It ends only once nothing writes there, so
     /// it must not be dropped.
     pub async fn ask(&self, ask: Ask, out: Option<Vec<Tensor>>, stop: &Stop) -> Result<Answer> {
+        let (number, kind) = (self.next.fetch_add(1, Relaxed), ask.kind);
+        let (mut request, out) = (Some(Request::Ask(number, ask)), out.map(Bundle::list));
+        let mut refused_at = None;
+        loop {
+            stop.check()?;
+            self.state.failure.check().map_err(|error| self.fail(error))?;
+            let receive = self.receive(number, kind, out.clone()).start().map_err(peer_error)?;
+            request.take().map(|request| self.requests.send(request));
+            match self.answer(receive.without_spin(), stop).await {
+                // Another subscriber of this process may be sending from the same memory just now.
+                Err(error)
+                    if error.code() == Code::InvalidArgument
+                        && refused_at.get_or_insert_with(Instant::now).elapsed() < STALL_LIMIT =>
+                {
+                    tokio::time::sleep(RETRY).await;
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    fn receive(&self, number: i64, kind: Kind, out: Option<Bundle>) -> Receive {
+        let mut receive =
+            out.into_iter().fold(self.worker.recv_key(&self.keys.data_in(number)), Receive::out);
+        if let Kind::Delta(_) = kind {
+            // They have all sizes, and the worker would keep freed memory of each.
+            let mut unrecycled = Attributes::default();
+            unrecycled.staging = true;
+            receive = receive.attributes(unrecycled);
+        }
+        if self.is_on_this_host { receive.bulk() } else { receive }
+    }
+
+    async fn answer(&self, mut receive: Handle<Value>, stop: &Stop) -> Result<Answer> {
         let failure = &self.state.failure;
-        stop.check()?;
-        failure.check().map_err(|error| self.fail(error))?;
-        let number = self.next.fetch_add(1, Relaxed);
-        let mut receive = self.worker.recv_key(&self.keys.data_in(number));
-        if let Some(out) = out {
-            receive = receive.out(Bundle::list(out));
-        }
-        if self.is_on_this_host {
-            receive = receive.bulk();
-        }
-        let mut receive = receive.start().map_err(peer_error)?.without_spin();
         receive.mark_awaited();
-        let _ = self.requests.send(Request::Ask(number, ask));
         let reason = tokio::select! {
             biased;
             received = &mut receive => return match received {
