@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures::{FutureExt, channel::oneshot, future::BoxFuture};
+use tokio::task::JoinError;
 use transport_core::{Code, Error, Result, Worker, block_on, transport::FirstError};
 
 /// How long a drop blocks for the call to end. After that the call keeps the memory that it uses.
@@ -90,6 +91,22 @@ impl<T> Drop for Task<T> {
 impl<T> fmt::Debug for Task<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Task")
+    }
+}
+
+/// Runs `work`, which may take long, beside the tasks of the current runtime. It is safe to drop.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    joined(tokio::task::spawn_blocking(work).await).await
+}
+
+/// The result of a task. One is cancelled only when the worker closes, which is about to drop the
+/// caller too, and its [`Task`] then says so.
+pub(crate) async fn joined<T>(result: Result<Result<T>, JoinError>) -> Result<T> {
+    match result {
+        Err(cause) if cause.is_cancelled() => std::future::pending().await,
+        result => result.map_err(|cause| Error::new(Code::Internal, cause.to_string()))?,
     }
 }
 

@@ -9,9 +9,7 @@ use std::{collections::VecDeque, fmt, sync::Arc, time::Duration};
 use futures::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
-use transport_core::{
-    Code, Completion, DType, Error, Result, ToWorkerName, Worker, WorkerName, transport::blocking,
-};
+use transport_core::{Code, Completion, DType, Error, Result, ToWorkerName, Worker, WorkerName};
 
 use self::{
     membership::{Membership, Seat},
@@ -23,7 +21,7 @@ use crate::{
     bytes::is_castable,
     counters::Meter,
     root::Root,
-    task::Stop,
+    task::{Stop, blocking},
     wire::{Channels, Server},
 };
 
@@ -246,7 +244,7 @@ impl Shared {
         check_order(turn.latest, number)?;
         self.membership.check()?;
         let (options, worker) = (self.options, &self.worker);
-        let shards = blocking(worker.runtime(), move || Shards::new(&state, options)).await?;
+        let shards = blocking(move || Shards::new(&state, options)).await?;
         stop.unless(marks).await?;
 
         let stale = Vec::from_iter(self.versions.lock().iter().map(|it| it.is_in(&shards)));

@@ -2,9 +2,7 @@
 
 use hashbrown::HashMap;
 use indexmap::IndexMap;
-use transport_core::{
-    Attributes, Buffer, Bundle, DType, Error, Result, Tensor, Value, Worker, transport::blocking,
-};
+use transport_core::{Attributes, Buffer, Bundle, DType, Error, Result, Tensor, Value, Worker};
 
 use super::PublisherOptions;
 use crate::{
@@ -13,6 +11,7 @@ use crate::{
     bytes::{Elements, is_castable, width},
     layout::{GlobalTensor, Layout},
     state::in_tensor,
+    task::blocking,
 };
 
 /// Shards of at least this size begin on a cache line, and smaller ones on an element.
@@ -79,8 +78,7 @@ impl Shards {
             spare => {
                 let (allocator, slots, cast) = (worker.clone(), self.slots.clone(), self.cast);
                 let memory = spare.map(|it| it.memory);
-                blocking(worker.runtime(), move || Snapshot::new(&allocator, &slots, cast, memory))
-                    .await?
+                blocking(move || Snapshot::new(&allocator, &slots, cast, memory)).await?
             }
         };
         // All that need no cast go in one copy, whatever their types.

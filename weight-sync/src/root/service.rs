@@ -100,8 +100,8 @@ impl Service {
                 },
                 message = channel.next() => message.map(|message| match message {
                     Up::Call(number, call) => {
-                        let reply = self.call(client, call).map(move |it| (number, it.map_err(Into::into)));
-                        let (reply, abort) = abortable(reply);
+                        let down = move |reply: Result<_>| (number, reply.map_err(Into::into));
+                        let (reply, abort) = abortable(self.call(client, call).map(down));
                         calls.push(reply);
                         aborts.insert(number, abort);
                     }

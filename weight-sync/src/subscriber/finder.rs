@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use transport_core::{Code, Error, Result, WorkerName, transport::blocking};
+use transport_core::{Code, Error, Result, WorkerName};
 
 use crate::{
     bytes::Digest,
     layout::Layout,
     root::{Call, Client, Detail, Found, Reply, Search, Want},
+    task::blocking,
     wire::{Channels, decode, is_transient},
 };
 
@@ -90,9 +91,7 @@ impl Finder {
         let search = Search { want, detail, known: known.as_ref().map(|it| it.0), timeout };
         let (root, mut found) = self.search(search).await?;
         let layout = match (found.layout.take(), known) {
-            (Some(bytes), _) => {
-                Arc::new(blocking(self.channels.worker().runtime(), move || decode(&bytes)).await?)
-            }
+            (Some(bytes), _) => Arc::new(blocking(move || decode(&bytes)).await?),
             (None, Some((_, known))) => known,
             (None, None) => return Err(Error::protocol("the root sent no layout")),
         };

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::FutureExt;
+use futures::{FutureExt, future::OptionFuture};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep, sleep_until},
@@ -10,7 +10,7 @@ use tokio::{
 use transport_core::{Code, Error, Result};
 
 use super::{sources::RelayLink, transfer::Transfer};
-use crate::task::Stop;
+use crate::task::{Stop, joined};
 
 /// The chunks that are asked of a relay at a time, and at least of all trainer ranks together.
 const WINDOW: usize = 8;
@@ -38,12 +38,11 @@ pub async fn fetch_all(transfer: &Arc<Transfer>, stop: &Stop) -> Result<()> {
         }
         tokio::select! {
             biased;
-            fetched = running.join_next() => match fetched {
+            fetched = running.join_next() => match OptionFuture::from(fetched.map(joined)).await {
                 None => return stop.check(),
-                Some(Ok(Ok(false))) => in_period += 1,
-                Some(Ok(Ok(true))) => (pause, period_began, in_period) = (FIRST_TRIAL, Instant::now(), 0),
-                Some(Ok(Err(error))) => _ = stop.set(error),
-                Some(Err(cause)) => _ = stop.set(Error::new(Code::Internal, cause.to_string())),
+                Some(Ok(false)) => in_period += 1,
+                Some(Ok(true)) => (pause, period_began, in_period) = (FIRST_TRIAL, Instant::now(), 0),
+                Some(Err(error)) => _ = stop.set(error),
             },
             () = sleep_until(period_began + pause), if is_relayed && !waiting.is_empty() => {
                 let per_chunk = period_began.elapsed() / in_period.max(1);

@@ -14,7 +14,7 @@ use futures::{
     future::{OptionFuture, join},
 };
 use tokio::time::{Instant, sleep};
-use transport_core::{Code, Completion, Error, Result, transport::blocking};
+use transport_core::{Code, Completion, Error, Result};
 
 use super::{
     Shared, holding::Holding, relaying::Relaying, schedule, sources::Sources, transfer::Transfer,
@@ -26,7 +26,7 @@ use crate::{
     layout::Layout,
     plan::{Check, Plan, Wanted},
     root::{Call, Client, Detail, Found, Group, Notice},
-    task::Stop,
+    task::{Stop, blocking},
     wire::STALL_LIMIT,
 };
 
@@ -74,7 +74,7 @@ pub async fn run(
     };
     let mut turn = stop.unless(ready).await?;
     shared.progress.lock().take();
-    let wanted = Arc::new(blocking(shared.worker.runtime(), || Wanted::new(out)).await?);
+    let wanted = Arc::new(blocking(|| Wanted::new(out)).await?);
     let mut update = Update { shared, turn: &mut turn, wanted, has_written: Arc::default() };
 
     let mut restarts = 0;
@@ -204,9 +204,7 @@ impl Update<'_> {
             return Ok(plan.clone());
         }
         let (wanted, began) = (self.wanted.clone(), Instant::now());
-        let plan = blocking(self.shared.worker.runtime(), move || {
-            Plan::new((layout_id, &layout), &wanted, is_near)
-        });
+        let plan = blocking(move || Plan::new((layout_id, &layout), &wanted, is_near));
         let plan = Arc::new(plan.await?);
         self.shared
             .meter

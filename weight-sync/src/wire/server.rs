@@ -16,7 +16,10 @@ use super::{
     Answer, Ask, Channel, Channels, Contact, STALL_LIMIT,
     chunk::{Alive, Request},
 };
-use crate::{counters::Meter, task::Stop};
+use crate::{
+    counters::Meter,
+    task::{Stop, joined},
+};
 
 /// The chunks that may be packed for one reader at a time.
 const PACKED: usize = 3;
@@ -157,16 +160,15 @@ impl Session {
             outcome = tokio::select! {
                 biased;
                 reason = self.offer.stop.wait() => Err(reason),
-                Some(answered) = answers.join_next() => answered
-                    .unwrap_or_else(|cause: tokio::task::JoinError| Err(Error::new(Code::Internal, cause.to_string()))),
+                Some(answered) = answers.join_next() => joined(answered).await,
                 request = channel.next() => request.and_then(|request| match request {
                     Request::Ping => channel.send(&Alive),
                     Request::Ask(..) if answers.len() >= MAX_ASKS => {
                         Err(Error::protocol("it asked for too much at once"))
                     }
                     Request::Ask(number, ask) => {
-                        let (key, stop, scratch) = (channel.keys().data_out(number), stop.clone(), scratch.clone());
-                        answers.spawn(self.clone().answer((key, ask), stop, scratch));
+                        let asked = (channel.keys().data_out(number), ask);
+                        answers.spawn(self.clone().answer(asked, stop.clone(), scratch.clone()));
                         Ok(())
                     }
                 }),
