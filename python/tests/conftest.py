@@ -74,6 +74,22 @@ def move(pair):
     return move
 
 
+@pytest.fixture
+def new_job():
+    """Makes the workers of a job of weight sync."""
+    from weights_job import Job
+
+    jobs = []
+    yield lambda **settings: jobs.append(Job(**settings)) or jobs[-1]
+    for worker in (it for job in jobs for it in job.workers.values()):
+        worker.close(0)
+
+
+@pytest.fixture
+def job(new_job):
+    return new_job()
+
+
 @pytest.fixture(scope="session")
 def only_loopback():
     """Ray and torch probe whatever network they find."""
