@@ -1,17 +1,17 @@
 """A trainer rank."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn, Self
+from typing import Any
 
 from .. import _native
 from .._errors import InvalidArgument
 from .._frameworks import dtype_name
-from .._worker import Worker, _linger_after
+from .._worker import Worker
 from ._arguments import members, number, optional_number
-from ._reports import Stats
+from ._participant import Participant
 
 
-class Publisher:
+class Publisher(Participant[_native.Publisher]):
     """One rank of a trainer. It publishes its own shards of each version, and serves them.
 
     Args:
@@ -44,9 +44,8 @@ class Publisher:
         except TypeError as cause:
             raise InvalidArgument(f"`dtype`: {cause}") from None
         keep = number(keep, "keep", 32)
-        self._native = _native.Publisher(worker, name, root, place, dtype, keep, bool(delta))
-        self._worker, self._title = worker, f"{name!r}, rank {rank} of {size}"
-        worker._closers.add((name, place[0]), self._native.close)
+        native = _native.Publisher(worker, name, root, place, dtype, keep, bool(delta))
+        super().__init__(worker, native, f"{name!r}, rank {rank} of {size}", (name, place[0]))
 
     def publish(
         self, state: Mapping[str, Any], version: int, copy: bool = True, *, stream: object = None
@@ -71,27 +70,3 @@ class Publisher:
         Readers that are updating to it may finish within the worker's `linger` time.
         """
         self._native.retire(optional_number(version, "version"))
-
-    def stats(self) -> Stats:
-        """The counters so far."""
-        return Stats(*self._native.counters())
-
-    def close(self, timeout: float | None = None) -> None:
-        """Retires every version, frees the snapshots, and leaves the trainer.
-
-        Readers that are updating may finish within `timeout`, or else the worker's `linger` time.
-        """
-        if not self._worker.closed:
-            self._native.close(timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        self.close(_linger_after(exception))
-
-    def __repr__(self) -> str:
-        return f"<tensorlane.weights.Publisher {self._title}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Publisher stays in its process")

@@ -2,16 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any
 
 from .. import _native
 from .._values import TensorSpec
-from .._worker import Worker, _linger_after
+from .._worker import Worker
 from ._arguments import members, optional_number
-from ._reports import Description, Progress, Stats
+from ._participant import Participant
+from ._reports import Description, Progress
 
 
-class Subscriber:
+class Subscriber(Participant[_native.Subscriber]):
     """One reader of a trainer's weights. It follows the trainer across restarts.
 
     Args:
@@ -27,10 +28,8 @@ class Subscriber:
     def __init__(
         self, worker: Worker, name: str, root: str = "trainer", relay: bool = True
     ) -> None:
-        self._native = _native.Subscriber(worker, name, root, bool(relay))
-        self._worker, self._title = worker, f"{name!r} at {root}"
-        key = object()
-        worker._closers.add(key, self._native.close)
+        native, key = _native.Subscriber(worker, name, root, bool(relay)), object()
+        super().__init__(worker, native, f"{name!r} at {root}", key)
         weakref.finalize(self, worker._closers.discard, key).atexit = False
 
     def wait(self, after: int | None = None, timeout: float | None = None) -> int:
@@ -84,30 +83,9 @@ class Subscriber:
         row = self._native.progress()
         return Progress(*row) if row else None
 
-    def stats(self) -> Stats:
-        """The counters so far."""
-        return Stats(*self._native.counters())
-
     def release(self, timeout: float | None = None) -> None:
         """Stops serving the last `out`, and lets go of its memory.
 
         Readers that are taking it may finish within `timeout`, or else the worker's `linger` time.
         """
         self._native.release(timeout)
-
-    def close(self, timeout: float | None = None) -> None:
-        """Fails all its calls, present and future, and then does as `release`."""
-        if not self._worker.closed:
-            self._native.close(timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        self.close(_linger_after(exception))
-
-    def __repr__(self) -> str:
-        return f"<tensorlane.weights.Subscriber {self._title}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Subscriber stays in its process")

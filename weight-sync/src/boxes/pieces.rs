@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use transport_core::{Error, Index, Result, Tensor};
 
 use super::{Area, Span};
+use crate::wire::append;
 
 /// Boxes, each with the number of a tensor in some list.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,7 +17,7 @@ pub struct PiecesWriter(Vec<u8>);
 
 impl PiecesWriter {
     pub fn push(&mut self, number: usize, area: &[Span]) {
-        postcard::to_io(&(number, area), &mut self.0).expect("a vector takes any bytes");
+        append(&mut self.0, &(number, area));
     }
 
     pub fn finish(self) -> Pieces {

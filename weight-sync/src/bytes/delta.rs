@@ -7,6 +7,7 @@ use transport_core::{DType, Error, Result};
 use twox_hash::XxHash3_128;
 
 use super::{Digest, Elements, elements::Block, width};
+use crate::wire::append;
 
 /// Bytes that are compared at once. Every element's width divides it.
 const WORD: usize = 16;
@@ -23,7 +24,7 @@ pub fn encode(base: &Elements, new: &Elements, wire: DType) -> Option<(Vec<u8>, 
         hasher.write(bytes);
         for_each_change(old, bytes, width, |at| {
             let skipped = range.start + at - std::mem::replace(&mut next, range.start + at + 1);
-            postcard::to_io(&skipped, &mut delta).expect("a vector takes any bytes");
+            append(&mut delta, &skipped);
             delta.extend_from_slice(&bytes[at * width..][..width]);
         });
         if delta.len() > new.count() * width / 4 * 3 {

@@ -32,18 +32,19 @@ pub fn stored(dtype: DType, cast: Option<DType>) -> DType {
 impl Shards {
     /// The caller waits for the streams of `state` before it uses the tensors.
     pub fn new(state: &State, options: PublisherOptions) -> Result<Self> {
-        let all = Bundle::list(state.tensors().map(|it| it.clone().settled()));
-        let ties: HashMap<_, _> = Value::from(all.clone()).ties().into_iter().collect();
+        let all = Vec::from_iter(state.tensors().map(|it| it.clone().settled()));
+        let ties: HashMap<_, _> = Value::from(Bundle::list(&all)).ties().into_iter().collect();
         let (mut slots, mut slot_of, mut layout) = (Vec::new(), Vec::new(), Layout::default());
         for (name, shards) in state.iter() {
             let Some((shape, dtype)) = check(shards).map_err(in_tensor(name))? else { continue };
             let mut pieces = PiecesWriter::default();
             for shard in shards {
-                let tie = ties.get(&slot_of.len()).map(|&first| slot_of[first]);
+                let number = slot_of.len();
+                let tie = ties.get(&number).map(|&first| slot_of[first]);
                 let slot = tie.unwrap_or(slots.len());
                 if shard.tensor.nbytes() > 0 {
                     pieces.push(slot, &shard.area());
-                    slots.extend(tie.is_none().then(|| shard.tensor.clone().settled()));
+                    slots.extend(tie.is_none().then(|| all[number].clone()));
                 }
                 slot_of.push(slot);
             }

@@ -8,14 +8,14 @@ use std::{
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, RwLock};
-use transport_core::{Bundle, Code, DType, Error, Result, Tensor, Value, Worker, async_trait};
+use transport_core::{Bundle, DType, Error, Result, Tensor, Value, Worker, async_trait};
 
 use super::shards::{Shards, Snapshot, stored};
 use crate::{
     bytes::{Digest, Elements, delta, digest_of, is_castable, width},
     layout::Layout,
     plan::MAX_CHUNK_BYTES,
-    wire::{Answer, Ask, Kind, Scratch, Store, pack},
+    wire::{Answer, Ask, Kind, Scratch, Store, pack, retired},
 };
 
 /// The digests that are kept for other readers who ask for the same chunks.
@@ -47,7 +47,7 @@ impl Memory {
         match self {
             Self::Snapshot(snapshot) => Ok(&snapshot.slots),
             Self::InPlace(slots) => Ok(slots),
-            Self::Released => Err(Error::new(Code::NotFound, "the version has been retired")),
+            Self::Released => Err(retired()),
         }
     }
 }

@@ -161,15 +161,10 @@ impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
         &self.keys
     }
 
-    fn track(&mut self, delivery: Delivery) {
-        if let Some(pending) = &self.pending {
-            pending.deliveries.push(delivery.without_spin());
-        }
-    }
-
     pub fn send(&mut self, message: &Out) -> Result<()> {
         let delivery = self.worker.send_key(&self.keys.outgoing(MESSAGES, 0), to_tensor(message)?);
-        delivery.map(|it| self.track(it)).map_err(peer_error)
+        let pending = self.pending.as_ref().expect("it has not been dropped");
+        delivery.map(|it| pending.deliveries.push(it.without_spin())).map_err(peer_error)
     }
 
     /// The next message. After an error, the channel is of no more use.

@@ -16,7 +16,7 @@ pub(crate) use self::{
     chunk::{Answer, Ask, Kind, pack},
     contact::{Contact, Host},
     link::Link,
-    server::{Scratch, Server, Store},
+    server::{Scratch, Server, Store, retired},
 };
 
 /// How long a relay or a reader may give no sign of life before the others go on without it.

@@ -139,7 +139,7 @@ impl Drop for Server {
     }
 }
 
-fn retired() -> Error {
+pub fn retired() -> Error {
     Error::new(Code::NotFound, "the version has been retired")
 }
 
