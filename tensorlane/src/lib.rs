@@ -47,11 +47,14 @@ mod plugins;
 pub use copy_registry::{Copier, HostCopy, Registry};
 #[cfg(feature = "cuda")]
 pub use device_cuda::Cuda;
+#[doc(hidden)]
+pub use transport_core::Secret;
 pub use transport_core::{
     Attributes, Buffer, Bundle, Code, Completion, CopyFunction, CopyOptions, CopyRegistry,
-    Counters, DType, Delivery, Device, DeviceId, DeviceName, DeviceType, Element, Endpoint, Error,
-    Fate, Handle, HandleKind, Index, Key, MemoryHandle, PendingKey, PendingKind, Publication,
-    ReadGuard, Receive, RecvFuture, RecvOptions, Region, RemoteRendezvous, Resolver, Result, Route,
+    Counters, DType, Delivery, Device, DeviceId, DeviceName, DeviceType, Element, Ending, Endpoint,
+    Error, Fate, Handle, HandleKind, Index, Key, MemberKey, MemoryHandle, Numbers, Offer,
+    PendingKey, PendingKind, Plain, Publication, PublicationEnd, PublishOptions, ReadGuard,
+    Readers, Receive, RecvFuture, RecvOptions, Region, RemoteRendezvous, Resolver, Result, Route,
     Run, Select, Settings, Spec, Stats, Stream, Tensor, TensorSpec, ToWorkerName, Value, Worker,
     WorkerName, WriteGuard, async_trait, block_on, transport,
 };

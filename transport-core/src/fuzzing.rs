@@ -8,12 +8,12 @@ use std::{
 };
 
 use crate::{
-    Bundle, Code, DType, DeviceId, DeviceName, DeviceType, Endpoint, Error, Key, Region, Settings,
-    Tensor, Value, WorkerName, net,
+    Bundle, Code, DType, DeviceId, DeviceName, DeviceType, Endpoint, Error, Key, PublishOptions,
+    Region, Settings, Tensor, Value, WorkerName, net,
     protocol::{
         Action, Attachment, BulkPath, Capabilities, Choice, Command, Destination, Effect, Epoch,
-        Greeting, Job, Machine, Marker, OperationId, Part, Progress, ReceiveRequest, Started,
-        Wanted, Work,
+        FetchPurpose, Greeting, Job, Machine, Marker, OperationId, Part, Progress, ReceiveRequest,
+        Started, Wanted, Work,
     },
     transport::{Chunk, Inbound},
     value::{Claimed, Out, Outgoing, Ties, codec},
@@ -49,7 +49,12 @@ fn sample() -> Value {
     let cube = Tensor::from_vec(&[3, 4, 5], (0..60u16).collect()).unwrap();
     let strings = Tensor::from_strings(&[2, 2], &["", "a", "bc", "def"]).unwrap();
     let packed = Tensor::zeros(DType::PackedF4E2M1, &[2, 6]).unwrap();
-    let list = Bundle::list([Value::Dead, cube.pages(1, [3, 0]).unwrap().into()]);
+    let list = Bundle::list([
+        Value::Dead,
+        cube.pages(1, [3, 0]).unwrap().into(),
+        vec![5i64, 7].into(),
+        "text".into(),
+    ]);
     let members = [("c", Value::from(cube)), ("s", strings.into()), ("p", packed.into())];
     Bundle::<Value>::map(members.into_iter().chain([("l", list.into())])).unwrap().into()
 }
@@ -146,10 +151,17 @@ pub fn session(mut bytes: &[u8]) {
                 machine.ingest(peer, epoch, &framed, false);
             }
             7 => started.extend(machine.receive(Some(peer), receive(Wanted::Key))),
+            8 if len & 1 != 0 => started.extend(machine.receive(None, receive(Wanted::Inbox))),
             8 => started.extend(machine.receive(None, receive(Wanted::Any))),
             9 => {
-                let (latest, describe) = (len & 1 != 0, len & 2 != 0);
-                let wanted = Wanted::Fetch { selection: vec![0], latest, describe };
+                let purpose =
+                    if len & 2 != 0 { FetchPurpose::Describe } else { FetchPurpose::Read };
+                let wanted = Wanted::Fetch {
+                    selection: vec![0],
+                    latest: len & 1 != 0,
+                    purpose,
+                    waits: true,
+                };
                 started.extend(machine.receive(Some(peer), receive(wanted)));
             }
             10 => {
@@ -157,9 +169,15 @@ pub fn session(mut bytes: &[u8]) {
                 started.extend(machine.send(peer, (step, &key), outgoing(tensor()), |_| {}));
             }
             11 => {
-                let published = machine.publish(step, name, outgoing(sample()));
+                let published = machine.publish(
+                    step,
+                    name,
+                    outgoing(sample()),
+                    PublishOptions::default().readers(1 + usize::from(len & 1)),
+                );
                 started.extend(
-                    published.map(|(id, slot)| Started { id: OperationId::Publication(id), slot }),
+                    published
+                        .map(|it| Started { id: OperationId::Publication(it.id), slot: it.slot }),
                 );
             }
             12 => {

@@ -105,6 +105,20 @@ impl Key {
         Self(Arc::new(Fields { src, dst, incarnation, frame, iteration, edge, name_len }))
     }
 
+    /// The key that has this [edge](Self::edge), if any has.
+    pub(crate) fn from_edge(src: WorkerName, dst: WorkerName, edge: &str) -> Option<Self> {
+        let (name, rest) = edge.rsplit_once('\n')?;
+        if rest.is_empty() {
+            return Some(Self::new(src, dst, name));
+        }
+        let &[from, to, position] = Vec::from_iter(rest.split(';')).as_slice() else { return None };
+        let end = |worker, device: &str| Endpoint { worker, device: device.parse().ok() };
+        let (frame, iteration) = position.split_once(':')?;
+        let position = (frame.parse().ok()?, iteration.parse().ok()?);
+        Some(Self::assemble(end(src, from), end(dst, to), name, position, None))
+            .filter(|key| key.edge() == edge)
+    }
+
     /// This key at another frame and iteration.
     pub fn at(&self, frame: u64, iteration: i64) -> Self {
         let (src, dst) = (self.src().clone(), self.dst().clone());
@@ -150,6 +164,11 @@ impl Key {
     pub(crate) fn edge(&self) -> &str {
         &self.0.edge
     }
+}
+
+/// The name in an [edge](Key::edge).
+pub(crate) fn name_of(edge: &str) -> &str {
+    edge.rsplit_once('\n').map_or(edge, |(name, _)| name)
 }
 
 /// An [edge](Key::edge) in a step, as errors and listings show it.

@@ -26,6 +26,7 @@ mod name;
 mod net;
 mod park;
 mod protocol;
+mod publishing;
 mod region;
 mod rendezvous;
 mod report;
@@ -41,16 +42,19 @@ pub use crate::{
     device::{
         Attributes, Completion, Device, DeviceId, DeviceType, HandleKind, MemoryHandle, Stream,
     },
-    engine::{Config, Delivery, Handle, Publication, Receive, Resolver, Worker},
+    engine::{
+        Config, Delivery, Handle, Offer, Publication, PublicationEnd, Receive, Resolver, Worker,
+    },
     error::{Code, Error, Fate, Result},
     key::{Endpoint, Key},
     name::{DeviceName, ToWorkerName, WorkerName},
     net::{Secret, random},
     park::block_on,
+    publishing::{Ending, PublishOptions, Readers},
     region::{Region, Run},
     rendezvous::{RecvFuture, RecvOptions, RemoteRendezvous},
     report::{Counters, PendingKey, PendingKind, Route, Stats},
     settings::Settings,
     tensor::{Buffer, DType, Element, Index, ReadGuard, Tensor, WriteGuard},
-    value::{Bundle, Select, Spec, TensorSpec, Value},
+    value::{Bundle, MemberKey, Numbers, Plain, Select, Spec, TensorSpec, Value},
 };

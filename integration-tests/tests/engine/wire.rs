@@ -11,7 +11,7 @@ use std::{
 use tensorlane::{Tcp, Tensor, Worker};
 
 const SECRET: &[u8] = b"sixteen or more bytes";
-const PREAMBLE: &[u8] = b"tensorlane\x04\x00\x04\x00";
+const PREAMBLE: &[u8] = b"tensorlane\x05\x00\x05\x00";
 const ACK: u8 = 18;
 
 fn varint(mut number: u64) -> Vec<u8> {
@@ -256,7 +256,7 @@ fn a_slice_of_the_latest_version_is_fetched() {
     let mut peer = Peer::connect();
     let value = Tensor::from_vec(&[4], b"abcd".to_vec()).unwrap();
     let publication = peer.worker.in_step(7).publish("w", value).unwrap();
-    peer.send(&[b"\x0c\x09\x01w\x00\x00", &[1, 1, 1, 1, 4, 0, 2]]);
+    peer.send(&[b"\x0c\x09\x01w\x00\x00\x01", &[1, 1, 1, 1, 4, 0, 2]]);
     let reply = peer.recv(&[&[1]]);
     let (id, rest) = split_varint(&reply);
     assert_eq!(rest, b"\x09\x07\x00\x01\x04\x01\x02cd");

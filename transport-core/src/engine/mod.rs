@@ -23,7 +23,7 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 pub use self::{
-    api::{Delivery, Handle, Publication, Receive, Worker},
+    api::{Delivery, Handle, Offer, Publication, PublicationEnd, Receive, Worker},
     config::{Config, Resolver},
 };
 use self::{

@@ -20,7 +20,7 @@ use crate::{
     Key, Result, WorkerName,
     protocol::{
         Action, Attachment, Command, Effect, Greeting, IdMap, Machine, PeerId, ReceiveJob,
-        ReceiveRequest, SendId, ServeId, Started, StreamJob, TaskId, Wanted,
+        ReceiveRequest, SendId, ServeId, Started, StreamJob, TaskId,
     },
     value::Outgoing,
 };
@@ -151,8 +151,8 @@ impl State {
     #[inline]
     pub fn receive(&mut self, request: ReceiveRequest) -> Result<(Started, Frames)> {
         self.machine.set_time(Instant::now());
-        let is_named = !matches!(request.wanted, Wanted::Any);
-        let peer = is_named.then(|| self.machine.peer_id(&request.key.src().worker));
+        let peer =
+            request.wanted.names_peer().then(|| self.machine.peer_id(&request.key.src().worker));
         let frames = match peer.map(|peer| self.connections.get(&peer)) {
             Some(Some(connection)) => Frames::On(Arc::downgrade(connection)),
             Some(None) => Frames::Nowhere,

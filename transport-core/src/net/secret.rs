@@ -49,6 +49,11 @@ impl Secret {
         let secret = trusted_variable(VARIABLE).map(|value| Self::new(value.as_bytes()));
         secret.transpose().map_err(|error| error.context(VARIABLE))
     }
+
+    /// A key for another use, from which neither the secret nor the handshake's key follows.
+    pub fn derive(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(purpose, &self.0)
+    }
 }
 
 impl fmt::Debug for Secret {

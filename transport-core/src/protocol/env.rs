@@ -35,8 +35,8 @@ pub enum Event {
     SessionEnded(PeerId, Error, Fate),
     /// These operations wait for a link that will not come in time.
     Unreachable(Vec<OperationId>, Error),
-    /// The answer to a fetch no longer reads its publication.
-    AnswerEnded(PublicationId, SendId),
+    /// The answer to a fetch no longer reads its publication. Says whether the fetch has taken it.
+    AnswerEnded(PublicationId, SendId, bool),
 }
 
 pub struct Env {

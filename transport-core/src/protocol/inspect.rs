@@ -40,7 +40,7 @@ impl Pending {
                 Edge::Of(key) => key.edge(),
                 Edge::Copied(edge) => edge,
             };
-            let name = edge.rsplit_once('\n').map_or(edge, |(name, _)| name).to_owned();
+            let name = key::name_of(edge).to_owned();
             PendingKey { kind, peer, step, name, label: key::label(edge, step), nbytes }
         };
         self.0.into_iter().map(named).collect()

@@ -7,9 +7,10 @@ use std::{
 };
 
 use super::{
-    Action, Attachment, Context, DialFailure, DialOrder, Effect, Epoch, Greeting, Journal,
-    OperationId, PeerId, Preferences, Progress, PublicationId, ReceiveJob, ReceiveRequest, ServeId,
-    SessionId, Slot, Standing, Started, Status, StreamJob, TaskId, TransferId, Urgency, Work,
+    Action, Attachment, Context, DialFailure, DialOrder, Effect, Epoch, Greeting, Journal, OfferId,
+    OperationId, PeerId, Preferences, Progress, PublicationId, Published, ReceiveJob,
+    ReceiveRequest, ServeId, SessionId, Standing, Started, Status, StreamJob, TaskId, TransferId,
+    Urgency, Work,
     catalog::{Catalog, Request, Selected},
     env::{Env, Event, Phase},
     ids::SendId,
@@ -22,7 +23,8 @@ use super::{
     wire::{Frame, Framing, GoodbyeReason, RawFrame, TransferMode, parse_device_type},
 };
 use crate::{
-    Code, DeviceType, Error, Fate, Key, Result, Settings, Value, WorkerName, key,
+    Code, DeviceType, Ending, Error, Fate, Key, PublishOptions, Result, Settings, Value,
+    WorkerName, key,
     value::{Outgoing, codec},
 };
 
@@ -145,8 +147,8 @@ impl Machine {
                     }
                     inbound.fail_each(cx, receives, &error);
                 }
-                Event::AnswerEnded(publication, send) => {
-                    catalog.on_answer_ended(cx, publication, send)
+                Event::AnswerEnded(publication, send, was_taken) => {
+                    catalog.on_answer_ended(cx, publication, send, was_taken)
                 }
             }
         }
@@ -163,9 +165,8 @@ impl Machine {
             match operation {
                 OperationId::Send(id) => self.outbound.expire(&mut self.cx, id, passed()),
                 OperationId::Receive(_) => self.fail(operation, passed()),
-                OperationId::Publication(_) => {
-                    let error = "the version was withdrawn during the fetch";
-                    self.fail(operation, Error::new(Code::NotFound, error));
+                OperationId::Publication(id) => {
+                    self.catalog.expire(&mut self.cx, &mut self.outbound, id)
                 }
             }
         }
@@ -257,20 +258,36 @@ impl Machine {
         Ok(self.inbound.receive(&mut self.cx, peer, request))
     }
 
-    /// Publishes `value` as version `step`. The slot completes once the memory is free again.
+    /// Publishes `value` as version `step`.
     pub fn publish(
         &mut self,
         step: u64,
         name: &str,
         value: Outgoing,
-    ) -> Result<(PublicationId, Arc<Slot>)> {
+        options: PublishOptions,
+    ) -> Result<Published> {
         let key = Key::new(self.cx.env.name().clone(), self.cx.env.name().clone(), name);
         if let Err(error) = self.admit(step, &key).and_then(|()| self.catalog.check_new(name, step))
         {
             self.cx.env.release(value);
             return Err(error.with_key(key::label(key.edge(), step)));
         }
-        Ok(self.catalog.publish(&mut self.cx, (step, &key), value))
+        Ok(self.catalog.publish(&mut self.cx, (step, &key), value, options))
+    }
+
+    /// Starts a publication's lease anew.
+    pub fn renew(&mut self, id: PublicationId, lease: Option<Duration>) -> Result<()> {
+        self.catalog.renew(&mut self.cx.env, id, lease)
+    }
+
+    /// Discards the value of an offer, and tells its sender `reason`.
+    pub fn reject(&mut self, offer: &OfferId, reason: Error) -> Result<()> {
+        self.inbound.reject(&mut self.cx, offer, reason)
+    }
+
+    /// Lets the value of an offer be offered again.
+    pub fn drop_offer(&mut self, offer: &OfferId) {
+        self.inbound.drop_offer(&mut self.cx, offer);
     }
 
     /// An [`Effect::Select`] has been run.
@@ -281,7 +298,7 @@ impl Machine {
     /// Refuses new readers, lets the active ones finish, and fences those left after `timeout`.
     pub fn withdraw(&mut self, id: PublicationId, timeout: Option<Duration>) {
         timeout.into_iter().for_each(|it| self.catalog.set_timeout(&mut self.cx.env, id, it));
-        self.catalog.withdraw(&mut self.cx, id);
+        self.catalog.withdraw(&mut self.cx, id, Ending::Withdrawn);
     }
 
     /// Fails an operation as soon as its memory is fenced. The first failure wins.
@@ -437,9 +454,9 @@ impl Machine {
             }
             Frame::Stop { transfer } => outbound.on_stop(cx, peer, transfer),
 
-            Frame::Fetch { fetch, name, version, describe } => {
+            Frame::Fetch { fetch, name, version, purpose, waits } => {
                 let (name, selection) = (name.into(), tail.into());
-                let request = Request { peer, fetch, name, version, describe, selection };
+                let request = Request { peer, fetch, name, version, purpose, waits, selection };
                 catalog.on_fetch(cx, inbound, request);
             }
             Frame::Unfetch { fetch } => catalog.on_unfetch(&mut cx.env, peer, fetch),

@@ -41,16 +41,16 @@ mod transfer;
 mod wire;
 
 pub(crate) use self::{
-    catalog::Selection,
+    catalog::{Published, Selection},
     effect::{Action, Effect, Urgency},
     ids::{
         Epoch, IdMap, OperationId, PeerId, PublicationId, SendId, ServeId, SessionId, TaskId,
         TransferId,
     },
-    inbound::{ReceiveRequest, Wanted},
+    inbound::{OfferId, ReceiveRequest, Wanted},
     machine::Machine,
     operation::Started,
-    outcome::{Backup, Outcome, Received, Slot},
+    outcome::{Backup, Offered, Outcome, Received, Slot},
     session::{
         Attachment, Choice, DialFailure, DialOrder, Greeting, Journal, Preferences, Standing,
     },
@@ -58,7 +58,7 @@ pub(crate) use self::{
         Answer, BulkPath, Capabilities, Command, Destination, Job, PARTS_IN_FLIGHT, Part,
         Placement, Progress, ReceiveJob, ServeJob, Source, StreamJob, Work, Written,
     },
-    wire::{Marker, Status, mismatch},
+    wire::{FetchPurpose, Marker, Status, mismatch},
 };
 
 /// What the owners above `session` work with.

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::ids::{ArrivalId, PeerId};
+use super::{
+    OfferId,
+    ids::{ArrivalId, PeerId},
+};
 use crate::{Error, Key, Result, Spec, Value, WorkerName, value::Landing};
 
 /// What an operation yields, unless it fails with nothing consumed.
@@ -10,6 +13,7 @@ pub enum Outcome {
     Done,
     Received(Received),
     Described(Box<(u64, Spec)>),
+    Offered(Box<Offered>),
     /// The receive has met a value that is lost or damaged, and the key has moved past it.
     Lost(Box<(Error, Origin)>),
 }
@@ -24,6 +28,14 @@ pub struct Received {
     pub origin: Option<Origin>,
     /// Where to get it from then, if `value` is memory that the caller may have changed.
     pub backup: Option<Box<Backup>>,
+}
+
+/// A value that an inbox shows.
+pub struct Offered {
+    pub key: Key,
+    pub step: u64,
+    pub spec: Spec,
+    pub id: OfferId,
 }
 
 pub enum Backup {

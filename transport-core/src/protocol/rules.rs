@@ -41,9 +41,10 @@ fn the_protocol_names_no_runtime_clock_lock_or_io() {
 #[test]
 fn only_plain_messages_have_fields_that_other_files_can_reach() {
     // These are passed from one owner to another, and have no invariants.
-    let messages = "Announcement Attachment Capabilities Choice Config DialOrder Ended Greeting Origin \
-                    Part Place Placement Preferences RawFrame ReceiveJob ReceiveRequest Received \
-                    Request ServeJob Standing Started StreamJob Success Task Ticket Work";
+    let messages = "Announcement Attachment Capabilities Choice Config DialOrder Ended Greeting Offered \
+                    Origin Part Place Placement Preferences Published RawFrame ReceiveJob \
+                    ReceiveRequest Received Request ServeJob Standing Started StreamJob Success \
+                    Task Ticket Work";
     let mut found = Vec::new();
     for (path, lines) in [sources("protocol"), sources("engine")].concat() {
         let mut current = None;

@@ -2,12 +2,15 @@
 //!
 //! Nodes are flat, so that nesting from the wire is limited here and not by the stack.
 
-use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Form, TensorSpec, Ties, bundle::add_name};
+use super::{
+    Form, TensorSpec, Ties,
+    bundle::{Names, add_key},
+    plain_codec::{put_plain, take_plain},
+};
 use crate::{
-    Bundle, DType, Error, Index, Result, Select, Settings, Spec, Value,
+    Bundle, DType, Error, Index, MemberKey, Result, Select, Settings, Spec, Value,
     tensor::{Shape, table_len},
 };
 
@@ -61,18 +64,40 @@ enum SpecNode {
         dtype: u8,
         rank: usize,
     },
-    /// Followed by this many pairs of strings, and then each member after its name if it has one.
+    /// Followed by this many pairs of strings, and then each member after its key if it has one.
     Bundle {
         members: usize,
-        named: bool,
+        kind: BundleKind,
         metadata: usize,
     },
+    /// Followed by [the value](super::plain_codec).
+    Plain,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum BundleKind {
+    List,
+    /// Each key is a string.
+    Map,
+    Tuple,
+    /// Each key is a [`KeyNode`].
+    MapWithIntegers,
+}
+
+#[derive(Serialize, Deserialize)]
+enum KeyNode<'a> {
+    Name(&'a str),
+    Integer(i128),
 }
 
 #[inline]
 pub(crate) fn put_spec(bytes: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Dead => put(bytes, &SpecNode::Dead),
+        Value::Plain(plain) => {
+            put(bytes, &SpecNode::Plain);
+            put_plain(bytes, plain);
+        }
         Value::Tensor(tensor) => {
             put(
                 bytes,
@@ -84,11 +109,22 @@ pub(crate) fn put_spec(bytes: &mut Vec<u8>, value: &Value) {
             }
         }
         Value::Bundle(bundle) => {
-            let (members, named) = (bundle.members().len(), bundle.is_map());
-            put(bytes, &SpecNode::Bundle { members, named, metadata: bundle.metadata().len() });
+            let kind = match bundle.is_map() {
+                true if bundle.has_integer_keys() => BundleKind::MapWithIntegers,
+                true => BundleKind::Map,
+                false if bundle.is_tuple() => BundleKind::Tuple,
+                false => BundleKind::List,
+            };
+            let (members, metadata) = (bundle.members().len(), bundle.metadata().len());
+            put(bytes, &SpecNode::Bundle { members, kind, metadata });
             bundle.metadata().iter().for_each(|entry| put(bytes, &entry));
             for (at, member) in bundle.members().iter().enumerate() {
-                bundle.name(at).iter().for_each(|name| put(bytes, name));
+                match bundle.key(at) {
+                    Some(MemberKey::Name(name)) if kind == BundleKind::Map => put(bytes, &name),
+                    Some(MemberKey::Name(name)) => put(bytes, &KeyNode::Name(name)),
+                    Some(MemberKey::Integer(integer)) => put(bytes, &KeyNode::Integer(integer)),
+                    None => {}
+                }
                 put_spec(bytes, member);
             }
         }
@@ -146,13 +182,14 @@ struct Limits<'a> {
     settings: &'a Settings,
     members: usize,
     entries: usize,
-    metadata_bytes: usize,
+    /// Of metadata and plain values.
+    bytes: usize,
     pages: usize,
 }
 
 impl<'a> Limits<'a> {
     fn new(settings: &'a Settings) -> Self {
-        Self { settings, members: 0, entries: 0, metadata_bytes: 0, pages: 0 }
+        Self { settings, members: 0, entries: 0, bytes: 0, pages: 0 }
     }
 
     fn enter_bundle(&mut self, members: usize, depth: usize) -> Result<()> {
@@ -167,11 +204,15 @@ impl<'a> Limits<'a> {
         self.settings.check_pages(self.pages)
     }
 
-    /// Metadata is allocated as it is read, whoever may be waiting for it, and whatever its `out`.
+    /// Metadata and plain values are allocated as they are read, whoever may be waiting for them, and
+    /// whatever its `out`.
+    fn count_bytes(&mut self, len: usize, what: &str) -> Result<()> {
+        self.bytes += len;
+        self.settings.check_allocation(self.bytes).map_err(|error| error.context(what))
+    }
+
     fn count_entry<'b>(&mut self, entry: (&'b str, &'b str)) -> Result<(&'b str, &'b str)> {
-        self.metadata_bytes += super::footprint::of_entry(entry);
-        let checked = self.settings.check_allocation(self.metadata_bytes);
-        checked.map(|()| entry).map_err(|error| error.context("metadata"))
+        self.count_bytes(super::footprint::of_entry(entry), "metadata").map(|()| entry)
     }
 
     fn take_name<'b>(&self, bytes: &mut &'b [u8]) -> Result<&'b str> {
@@ -182,6 +223,9 @@ impl<'a> Limits<'a> {
     fn take_spec(&mut self, bytes: &mut &[u8], depth: usize) -> Result<Spec> {
         match take(bytes)? {
             SpecNode::Dead => Ok(Spec::Dead),
+            SpecNode::Plain => {
+                take_plain(bytes, |len| self.count_bytes(len, "plain values")).map(Spec::Plain)
+            }
             SpecNode::Tensor { dtype, rank } => {
                 self.settings.check_rank(rank)?;
                 let dtype = DType::from_code(dtype)
@@ -199,7 +243,7 @@ impl<'a> Limits<'a> {
                 }
                 Ok(Spec::Tensor(TensorSpec { dtype, shape, nbytes }))
             }
-            SpecNode::Bundle { members, named, metadata } => {
+            SpecNode::Bundle { members, kind, metadata } => {
                 self.entries = self.entries.saturating_add(metadata);
                 self.settings
                     .check_members(self.entries)
@@ -207,7 +251,7 @@ impl<'a> Limits<'a> {
                 let metadata = (0..metadata)
                     .map(|_| take::<(&str, &str)>(bytes).and_then(|it| self.count_entry(it)))
                     .collect::<Result<Vec<_>>>()?;
-                let bundle = self.take_members(bytes, members, named, depth)?;
+                let bundle = self.take_members(bytes, members, kind, depth)?;
                 Ok(Spec::Bundle(bundle.with_metadata(metadata)))
             }
         }
@@ -217,18 +261,26 @@ impl<'a> Limits<'a> {
         &mut self,
         bytes: &mut &[u8],
         members: usize,
-        named: bool,
+        kind: BundleKind,
         depth: usize,
     ) -> Result<Bundle<Spec>> {
         self.enter_bundle(members, depth)?;
-        let (mut names, mut specs) = (named.then(IndexSet::new), Vec::new());
+        let is_map = matches!(kind, BundleKind::Map | BundleKind::MapWithIntegers);
+        let (mut names, mut specs) = (is_map.then(Names::new), Vec::new());
         for _ in 0..members {
             if let Some(names) = &mut names {
-                add_name(names, self.take_name(bytes)?.into())?;
+                add_key(names, self.take_key(bytes, kind)?)?;
             }
             specs.push(self.take_spec(bytes, depth + 1)?);
         }
-        Ok(Bundle::assemble(names, specs))
+        Ok(Bundle::assemble(names, specs).as_tuple_if(kind == BundleKind::Tuple))
+    }
+
+    fn take_key<'b>(&self, bytes: &mut &'b [u8], kind: BundleKind) -> Result<MemberKey<'b>> {
+        match if kind == BundleKind::Map { KeyNode::Name(take(bytes)?) } else { take(bytes)? } {
+            KeyNode::Name(name) => self.settings.check_name(name).map(|()| MemberKey::Name(name)),
+            KeyNode::Integer(integer) => Ok(MemberKey::Integer(integer)),
+        }
     }
 
     fn put_select(&mut self, bytes: &mut Vec<u8>, select: &Select, depth: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Estimates of the memory that a value takes beyond its bytes, for the limits to count.
 
-use crate::{Bundle, Spec, Value};
+use crate::{Bundle, Plain, Spec, Value};
 
 /// What each tensor or bundle takes, and each dimension past the first few.
 #[derive(Clone, Copy)]
@@ -20,6 +20,12 @@ const BUNDLE: usize = 192;
 const NAME: usize = 64;
 const ENTRY: usize = 160;
 const FIRST_ENTRY: usize = 512;
+/// A plain value, beyond what it points to.
+const PLAIN: usize = 96;
+
+fn of_plain(plain: &Plain) -> usize {
+    PLAIN + plain.heap_bytes()
+}
 
 pub(super) fn of_entry((name, text): (&str, &str)) -> usize {
     ENTRY + name.len() + text.len()
@@ -45,6 +51,7 @@ impl Prices {
             Value::Tensor(tensor) => self.of_tensor(tensor.shape()),
             Value::Bundle(bundle) => self.of_bundle(bundle, |member| self.of_value(member)),
             Value::Dead => self.node,
+            Value::Plain(plain) => of_plain(plain),
         }
     }
 
@@ -53,6 +60,7 @@ impl Prices {
             Spec::Tensor(tensor) => self.of_tensor(tensor.shape()),
             Spec::Bundle(bundle) => self.of_bundle(bundle, |member| self.of_spec(member)),
             Spec::Dead => self.node,
+            Spec::Plain(plain) => of_plain(plain),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What moves: tensors, bundles of them, and dead values.
+//! What moves: tensors, plain values, bundles of those, and dead values.
 
 mod address_index;
 mod bundle;
@@ -9,13 +9,16 @@ mod in_use;
 mod landing;
 mod outgoing;
 mod overlap;
+mod plain;
+mod plain_codec;
 mod select;
 mod source;
 mod spec;
 mod ties;
 
 pub use self::{
-    bundle::Bundle,
+    bundle::{Bundle, MemberKey},
+    plain::{Numbers, Plain},
     select::Select,
     spec::{Spec, TensorSpec},
 };
@@ -40,6 +43,8 @@ pub enum Value {
     Bundle(Bundle),
     /// The output of a branch that was not taken.
     Dead,
+    /// A number, a truth value, a string or a list of numbers.
+    Plain(Plain),
 }
 
 impl Value {
@@ -70,12 +75,13 @@ impl Value {
         matches!(self, Self::Dead)
     }
 
-    /// Its structure, dtypes and shapes.
+    /// Its structure, dtypes, shapes and plain values.
     pub fn spec(&self) -> Spec {
         match self {
             Self::Tensor(tensor) => Spec::Tensor(TensorSpec::of(tensor)),
             Self::Bundle(bundle) => Spec::Bundle(bundle.convert(Self::spec)),
             Self::Dead => Spec::Dead,
+            Self::Plain(plain) => Spec::Plain(plain.clone()),
         }
     }
 
@@ -93,7 +99,7 @@ impl Value {
         Ok(match self {
             Self::Tensor(tensor) => replace(tensor)?.into(),
             Self::Bundle(bundle) => bundle.try_map(|_, it| it.map_tensors(replace))?.into(),
-            Self::Dead => Self::Dead,
+            Self::Dead | Self::Plain(_) => self.clone(),
         })
     }
 
@@ -108,7 +114,7 @@ impl Value {
                     Some(Self::Bundle(bundle)) => {
                         above.push(std::mem::replace(&mut level, bundle.members().iter()));
                     }
-                    Some(Self::Dead) => {}
+                    Some(Self::Dead | Self::Plain(_)) => {}
                     None => level = above.pop()?,
                 }
             }
@@ -136,7 +142,7 @@ impl Value {
             Self::Tensor(tensor) if tensor.is_contiguous() => {
                 settings.check_rank(tensor.shape().len())
             }
-            _ => self.check_level(settings, 0, &mut (0, 0, 0)),
+            _ => self.check_level(settings, 0, &mut (0, 0, 0, 0)),
         }
     }
 
@@ -144,7 +150,7 @@ impl Value {
         &self,
         settings: &Settings,
         depth: usize,
-        totals @ &mut (members, pages, entries): &mut (usize, usize, usize),
+        totals @ &mut (members, pages, entries, plain): &mut (usize, usize, usize, usize),
     ) -> Result<()> {
         match self {
             Self::Tensor(tensor) => {
@@ -158,6 +164,10 @@ impl Value {
                 settings.check_members(totals.2).map_err(|error| error.context("metadata"))?;
                 bundle.names().try_for_each(|name| settings.check_name(name))?;
                 bundle.members().iter().try_for_each(|m| m.check_level(settings, depth + 1, totals))
+            }
+            Self::Plain(it) => {
+                totals.3 = plain + it.heap_bytes();
+                Plain::check_total(totals.3)
             }
             Self::Dead => Ok(()),
         }

@@ -1,9 +1,12 @@
 //! Parts of a published value.
 
-use indexmap::IndexSet;
+use std::str::FromStr;
 
-use super::bundle::add_name;
-use crate::{Bundle, Code, DType, Error, Index, Result, Settings, Value, tensor::REPEAT_BUDGET};
+use super::bundle::{Names, add_key};
+use crate::{
+    Bundle, Code, DType, Error, Index, MemberKey, Plain, Result, Settings, Value,
+    tensor::REPEAT_BUDGET,
+};
 
 /// Which part of a published value a fetch takes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,7 +17,8 @@ pub enum Select {
     All,
     /// This index expression of a tensor, or of every tensor in a bundle.
     Index(Vec<Index>),
-    /// These members of a bundle, in this order. A list's members are named `"0"`, `"1"` and so on.
+    /// These members of a bundle, in this order. A list's members are named `"0"`, `"1"` and so on,
+    /// and so are those with integer keys.
     Members(Vec<(String, Select)>),
 }
 
@@ -24,12 +28,28 @@ struct Spent {
     string_budget: usize,
 }
 
-fn member<'a>(bundle: &'a Bundle, name: &str) -> Option<&'a Value> {
-    if bundle.is_map() {
-        return bundle.get(name);
+/// The number that `name` is, as it would be written.
+fn position<T: FromStr + ToString>(name: &str) -> Option<T> {
+    name.parse().ok().filter(|it: &T| it.to_string() == name)
+}
+
+fn no_member(name: &str) -> Error {
+    Error::new(Code::NotFound, format!("the bundle has no member {name:?}"))
+}
+
+fn member<'a>(bundle: &'a Bundle, name: &'a str) -> Result<(MemberKey<'a>, &'a Value)> {
+    let named = match bundle.is_map() {
+        true => bundle.get(name),
+        false => position(name).and_then(|at: usize| bundle.members().get(at)),
+    };
+    let key = position(name).map(MemberKey::Integer);
+    match (named, key.and_then(|key| Some((key, bundle.get_key(key)?)))) {
+        (Some(_), Some(_)) => Err(Error::invalid(format!(
+            "the bundle has both {name:?} and {name}, which a selection cannot tell apart"
+        ))),
+        (Some(member), None) => Ok((MemberKey::Name(name), member)),
+        (None, numbered) => numbered.ok_or_else(|| no_member(name)),
     }
-    let at: usize = name.parse().ok()?;
-    bundle.members().get(at).filter(|_| at.to_string() == name)
 }
 
 impl Select {
@@ -67,13 +87,15 @@ impl Select {
             }
             (_, Value::Tensor(tensor)) => tensor.page_count(),
             (_, Value::Bundle(bundle)) => bundle.metadata().len(),
+            (Self::Members(parts), Value::Plain(_)) => parts.len(),
+            (_, Value::Plain(plain)) => plain.heap_bytes() / 64,
             (_, Value::Dead) => 0,
         };
         *budget = budget.checked_sub(own)?.checked_sub(1)?;
         match (self, value) {
             (Self::Members(parts), Value::Bundle(bundle)) => {
                 parts.iter().try_for_each(|(name, part)| {
-                    member(bundle, name).map_or(Some(()), |member| part.spend(member, budget))
+                    member(bundle, name).map_or(Some(()), |(_, member)| part.spend(member, budget))
                 })
             }
             (_, Value::Bundle(bundle)) => {
@@ -104,21 +126,38 @@ impl Select {
                 settings.check_pages(spent.pages).map(|()| view.into())
             }
             (Self::Index(_), Value::Bundle(bundle)) => {
-                Ok(bundle.try_map(|_, member| self.apply_counting(member, settings, spent))?.into())
+                let of_member = |_, member: &Value| match member {
+                    Value::Plain(_) => Ok(member.clone()),
+                    _ => self.apply_counting(member, settings, spent),
+                };
+                Ok(bundle.try_map(of_member)?.into())
             }
             (Self::Members(parts), Value::Bundle(bundle)) => {
-                let (mut names, mut members) = (IndexSet::new(), Vec::new());
+                let (mut names, mut members) = (Names::new(), Vec::new());
                 for (name, part) in parts {
-                    let member = member(bundle, name).ok_or_else(|| {
-                        Error::new(Code::NotFound, format!("the bundle has no member {name:?}"))
-                    })?;
-                    add_name(&mut names, name.as_str().into())?;
+                    let (key, member) = member(bundle, name)?;
+                    add_key(&mut names, key)?;
                     let chosen = part.apply_counting(member, settings, spent);
                     members
                         .push(chosen.map_err(|error| error.context(format!("member {name:?}")))?);
                 }
                 let part = Bundle::assemble(bundle.is_map().then_some(names), members);
-                Ok(part.with_metadata(bundle.metadata()).into())
+                Ok(part.as_tuple_if(bundle.is_tuple()).with_metadata(bundle.metadata()).into())
+            }
+            (Self::Members(parts), Value::Plain(Plain::Numbers { items, is_tuple })) => {
+                let item = |(name, part): &(String, Self)| {
+                    let item = position(name).and_then(|at| items.get(at));
+                    part.apply_counting(
+                        &item.ok_or_else(|| no_member(name))?.into(),
+                        settings,
+                        spent,
+                    )
+                };
+                let items = parts.iter().map(item).collect::<Result<Vec<_>>>()?;
+                Ok(Bundle::list(items).as_tuple_if(*is_tuple).into())
+            }
+            (_, Value::Plain(plain)) => {
+                Err(Error::invalid(format!("{plain} is no tensor, and is fetched whole")))
             }
             (Self::Members(_), Value::Tensor(tensor)) => {
                 Err(Error::invalid(format!("{tensor:?} has no members to select")))

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use crate::{Buffer, Bundle, DType, Error, Result, Tensor, Value, tensor::Shape};
+use crate::{Buffer, Bundle, DType, Error, Plain, Result, Tensor, Value, tensor::Shape};
 
-/// The structure, dtypes and shapes of a [`Value`].
+/// The structure, dtypes, shapes and plain values of a [`Value`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Spec {
@@ -14,6 +14,8 @@ pub enum Spec {
     Bundle(Bundle<Spec>),
     /// A dead value.
     Dead,
+    /// A plain value, as it is.
+    Plain(Plain),
 }
 
 /// The dtype and shape of a [`Tensor`].
@@ -60,17 +62,17 @@ impl Spec {
             Self::Bundle(bundle) => {
                 bundle.members().iter().fold(0, |sum, member| sum.saturating_add(member.nbytes()))
             }
-            Self::Dead => 0,
+            Self::Dead | Self::Plain(_) => 0,
         }
     }
 
-    pub(super) fn for_each_tensor<'a>(&'a self, visit: &mut impl FnMut(&'a TensorSpec)) {
+    pub(crate) fn for_each_tensor<'a>(&'a self, visit: &mut impl FnMut(&'a TensorSpec)) {
         match self {
             Self::Tensor(tensor) => visit(tensor),
             Self::Bundle(bundle) => {
                 bundle.members().iter().for_each(|it| it.for_each_tensor(visit))
             }
-            Self::Dead => {}
+            Self::Dead | Self::Plain(_) => {}
         }
     }
 
@@ -88,28 +90,44 @@ impl Spec {
             }
             Self::Bundle(bundle) => bundle.try_map(|_, member| member.build(allocate))?.into(),
             Self::Dead => Value::Dead,
+            Self::Plain(plain) => Value::Plain(plain.clone()),
         })
     }
 
     /// The value that receiving this into `out` returns: `out`'s tensors in the sender's order,
-    /// with the sender's metadata, and dead where the sender's value is.
+    /// with the sender's metadata and plain values, and dead where the sender's value is. Members
+    /// that have no tensors on either side need not match.
     pub(crate) fn arrange(&self, out: &Value) -> Result<Value> {
         match (self, out) {
             (Self::Dead, _) => Ok(Value::Dead),
             (Self::Tensor(spec), Value::Tensor(tensor)) if spec.fits(tensor) => Ok(out.clone()),
             (Self::Bundle(specs), Value::Bundle(outs))
-                if specs.is_map() == outs.is_map()
-                    && specs.members().len() == outs.members().len() =>
+                if specs.is_map() == outs.is_map() && is_comparable(specs, outs) =>
             {
-                let arranged = specs.try_map(|at, spec| {
-                    let out = specs.name(at).map_or(outs.members().get(at), |name| outs.get(name));
-                    spec.arrange(out.ok_or_else(|| Error::invalid("`out` has no such member"))?)
+                let arranged = specs.try_map(|at, spec| match specs.counterpart(at, outs) {
+                    Some(out) => spec.arrange(out),
+                    None if spec.has_tensors() => Err(Error::invalid("`out` has no such member")),
+                    None => spec.arrange(&Value::Dead),
                 });
                 arranged.map(Value::Bundle)
+            }
+            _ if !self.has_tensors() && !out.has_tensors() => {
+                self.build(&mut |_| Buffer::zeroed(0))
             }
             _ => Err(Error::invalid(format!("`out` is {}, but the value is {self}", out.spec()))),
         }
     }
+}
+
+/// Whether each member of `outs` that has tensors stands for one of `specs`, or else one of those
+/// that has tensors is missing from `outs`, which makes for the better message.
+fn is_comparable(specs: &Bundle<Spec>, outs: &Bundle) -> bool {
+    let is_spare =
+        |(at, out): (usize, &Value)| outs.counterpart(at, specs).is_none() && out.has_tensors();
+    let is_missing =
+        |(at, spec): (usize, &Spec)| specs.counterpart(at, outs).is_none() && spec.has_tensors();
+    !outs.members().iter().enumerate().any(is_spare)
+        || specs.members().iter().enumerate().any(is_missing)
 }
 
 impl fmt::Display for Spec {
@@ -124,6 +142,7 @@ impl fmt::Display for Spec {
                 write!(f, "a {kind} of {} members", bundle.members().len())
             }
             Self::Dead => f.write_str("dead"),
+            Self::Plain(plain) => plain.fmt(f),
         }
     }
 }

@@ -84,7 +84,7 @@ fn replace_tensors(
             replace(*count - 1, tensor)
         }
         Value::Bundle(bundle) => bundle.convert(|it| replace_tensors(it, count, replace)).into(),
-        Value::Dead => Value::Dead,
+        Value::Dead | Value::Plain(_) => value.clone(),
     }
 }
 
@@ -266,9 +266,9 @@ fn path_to(value: &Value, before: &mut usize) -> Option<String> {
         }
         Value::Bundle(bundle) => bundle.members().iter().enumerate().find_map(|(at, member)| {
             let rest = path_to(member, before)?;
-            let step = bundle.name(at).map_or_else(|| at.to_string(), |name| format!("{name:?}"));
+            let step = bundle.key(at).map_or_else(|| at.to_string(), |key| format!("{key:?}"));
             Some(format!("[{step}]{rest}"))
         }),
-        Value::Dead => None,
+        Value::Dead | Value::Plain(_) => None,
     }
 }

@@ -27,6 +27,10 @@ const DROP_FENCE: Duration = Duration::from_secs(2);
 /// The most connections that a receive from any peer spins on.
 const MAX_SPUN: usize = 8;
 
+/// Gives a caller's result, unless the outcome is of another kind. There is an engine unless the handle
+/// was made by hand.
+pub(super) type Convert<T> = fn(Outcome, Option<&Arc<Engine>>) -> Option<T>;
+
 /// A send that has started. It succeeds once a receive has taken the value; if it fails,
 /// [`Error::fate`] says what became of that. Dropping it does not cancel it.
 pub type Delivery = Handle<()>;
@@ -43,7 +47,7 @@ pub type Delivery = Handle<()>;
 pub struct Handle<T> {
     operation: Option<Operation>,
     slot: Arc<Slot>,
-    convert: fn(Outcome) -> Option<T>,
+    convert: Convert<T>,
     spun: bool,
     /// Whether the caller has taken the result.
     seen: bool,
@@ -71,13 +75,13 @@ impl<T> Handle<T> {
         Started { id, slot }: Started,
         frames: Frames,
         on_drop: OnDrop,
-        convert: fn(Outcome) -> Option<T>,
+        convert: Convert<T>,
     ) -> Self {
         let operation = Operation { engine, id, frames, on_drop };
         Self { operation: Some(operation), slot, convert, spun: false, seen: false }
     }
 
-    pub(super) fn failed(error: Error, convert: fn(Outcome) -> Option<T>) -> Self {
+    pub(super) fn failed(error: Error, convert: Convert<T>) -> Self {
         let slot = Arc::<Slot>::default();
         slot.complete(Err(error));
         Self { operation: None, slot, convert, spun: true, seen: false }
@@ -184,7 +188,7 @@ impl<T> Handle<T> {
         }
         match outcome {
             Outcome::Lost(lost) => Err(lost.0),
-            outcome => (self.convert)(outcome)
+            outcome => (self.convert)(outcome, self.operation.as_ref().map(|it| &it.engine))
                 .ok_or_else(|| Error::protocol("it answered another question")),
         }
     }
@@ -201,8 +205,12 @@ impl Delivery {
     }
 }
 
-pub(super) fn done(_: Outcome) -> Option<()> {
+pub(super) fn done(_: Outcome, _: Option<&Arc<Engine>>) -> Option<()> {
     Some(())
+}
+
+pub(super) fn received(outcome: Outcome) -> Option<Received> {
+    if let Outcome::Received(received) = outcome { Some(received) } else { None }
 }
 
 impl<T> Future for Handle<T> {
@@ -236,6 +244,9 @@ impl<T> Handle<T> {
             false => self.slot.take(),
         };
         let (origin, value) = match result {
+            Some(Ok(Outcome::Offered(offered))) => {
+                return engine.with(|machine| machine.drop_offer(&offered.id));
+            }
             Some(Ok(Outcome::Lost(lost))) => (lost.1, Err(lost.0)),
             Some(Ok(Outcome::Received(Received {
                 value, origin: Some(origin), backup, ..
@@ -259,31 +270,5 @@ impl<T> Handle<T> {
 impl<T> fmt::Debug for Handle<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").field("done", &self.slot.is_done()).finish()
-    }
-}
-
-/// A published version. It stays published if this is dropped, until its step ends or the worker
-/// closes.
-pub struct Publication(Box<dyn FnOnce(Option<Duration>) -> Handle<()> + Send + Sync>);
-
-impl Publication {
-    /// A publication that is withdrawn by calling `withdraw`: for mocks and wrappers of
-    /// [`RemoteRendezvous`](crate::RemoteRendezvous).
-    pub fn new(
-        withdraw: impl FnOnce(Option<Duration>) -> Handle<()> + Send + Sync + 'static,
-    ) -> Self {
-        Self(Box::new(withdraw))
-    }
-
-    /// Makes the version `NotFound` from now on. Readers that have started may finish within
-    /// `timeout`, and then fail. Once the result is there, the value may be changed.
-    pub fn withdraw(self, timeout: Option<Duration>) -> Handle<()> {
-        (self.0)(timeout)
-    }
-}
-
-impl fmt::Debug for Publication {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Publication")
     }
 }

@@ -2,11 +2,15 @@
 
 mod handle;
 mod local;
+mod offer;
+mod publication;
 mod receive;
 mod worker;
 
 pub use self::{
-    handle::{Delivery, Handle, Publication},
+    handle::{Delivery, Handle},
+    offer::Offer,
+    publication::{Publication, PublicationEnd},
     receive::Receive,
     worker::Worker,
 };

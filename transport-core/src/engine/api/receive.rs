@@ -5,11 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Handle, handle::OnDrop};
+use super::{
+    Handle,
+    handle::{Convert, OnDrop},
+};
 use crate::{
-    Attributes, DeviceId, Error, Key, Result, Select, Value,
+    Attributes, DType, DeviceId, Error, Key, Result, Select, Value,
     engine::Engine,
-    protocol::{Outcome, Placement, ReceiveRequest, Wanted},
+    protocol::{FetchPurpose, Placement, ReceiveRequest, Wanted},
     value::{Claimed, Out, codec},
 };
 
@@ -25,7 +28,7 @@ pub struct Receive<T = Value> {
     out: Option<Value>,
     placement: Placement,
     timeout: Option<Duration>,
-    convert: fn(Outcome) -> Option<T>,
+    convert: Convert<T>,
 }
 
 impl<T> Receive<T> {
@@ -35,14 +38,15 @@ impl<T> Receive<T> {
         step: u64,
         key: Result<Key>,
         wanted: Wanted,
-        convert: fn(Outcome) -> Option<T>,
+        convert: Convert<T>,
     ) -> Self {
         let (engine, (select, placement)) = (engine.clone(), Default::default());
         Self { engine, step, key, wanted, select, out: None, placement, timeout: None, convert }
     }
 
     /// Receives into this memory, which must have the value's structure, dtypes and shapes; a map
-    /// may have another order. If it does not, nothing is written and the value stays receivable.
+    /// may have another order, and members without tensors may be anything else without, or missing.
+    /// If it does not, nothing is written and the value stays receivable.
     /// Where the value is dead, `out` is left alone, and the result is dead.
     ///
     /// It may hold one tensor twice, as tied weights do, if the value has the same bytes for both.
@@ -86,6 +90,38 @@ impl<T> Receive<T> {
     /// Takes only this part. For fetches only.
     pub fn select(self, select: Select) -> Self {
         Self { select, ..self }
+    }
+
+    /// Fails with `NotFound` if the version is not published now, where it would wait for that. For
+    /// what asks a publisher only.
+    pub fn without_waiting(mut self) -> Self {
+        match &mut self.wanted {
+            Wanted::Fetch { waits, .. } => *waits = false,
+            _ => self.key = Err(Error::invalid("only a fetch can refuse to wait; give a timeout")),
+        }
+        self
+    }
+
+    /// Does not count this worker as one of the publication's [readers](crate::PublishOptions) yet,
+    /// so that it can fetch again. For fetches only.
+    pub fn without_release(mut self) -> Self {
+        match &mut self.wanted {
+            Wanted::Fetch {
+                purpose: it @ (FetchPurpose::Read | FetchPurpose::ReadAndKeep),
+                ..
+            } => {
+                *it = FetchPurpose::ReadAndKeep;
+            }
+            _ => self.key = Err(Error::invalid("only a fetch releases a publication")),
+        }
+        self
+    }
+
+    /// Takes only a value whose tensors have these dtypes and at most this rank, as for a framework
+    /// that has no others. Any other fails it with `InvalidArgument`, and stays receivable.
+    pub fn only(mut self, dtypes: &'static [DType], max_rank: usize) -> Self {
+        self.placement.only = Some((dtypes, max_rank));
+        self
     }
 
     /// Fails with `DeadlineExceeded` this long after it starts, and then has consumed nothing.
@@ -136,8 +172,13 @@ impl<T> Receive<T> {
             Out::new(out)
         };
         let out = out.map(claim).transpose()?;
-        let on_drop =
-            if out.is_some() || placement.mapped { OnDrop::Fence } else { OnDrop::Cancel };
+        let on_drop = match wanted {
+            Wanted::Fetch { purpose: FetchPurpose::Release | FetchPurpose::Renew, .. } => {
+                OnDrop::CarryOn
+            }
+            _ if out.is_some() || placement.mapped => OnDrop::Fence,
+            _ => OnDrop::Cancel,
+        };
         let (started, frames) = engine.with_state(|state| {
             let (started, frames) =
                 state.receive(ReceiveRequest { step, key, wanted, out, placement })?;

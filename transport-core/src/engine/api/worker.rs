@@ -7,15 +7,15 @@ use std::{
 };
 
 use super::{
-    Delivery, Handle, Publication, Receive,
-    handle::{OnDrop, done},
+    Delivery, Handle, Offer, Publication, Receive,
+    handle::{Convert, OnDrop, done, received},
 };
 use crate::{
-    Attributes, Code, DType, DeviceId, Error, Key, PendingKey, RemoteRendezvous, Result, Route,
-    Settings, Spec, Stats, Tensor, ToWorkerName, Value, WorkerName,
+    Attributes, Code, DType, DeviceId, Error, Key, PendingKey, PublishOptions, RemoteRendezvous,
+    Result, Route, Settings, Spec, Stats, Tensor, ToWorkerName, Value, WorkerName,
     engine::{Config, Engine, state::Frames},
     net,
-    protocol::{OperationId, Outcome, Received, Started, Wanted},
+    protocol::{FetchPurpose, Outcome, Wanted},
     rendezvous::Step,
     value::{Claimed, Outgoing},
 };
@@ -41,10 +41,6 @@ impl Drop for Owner {
     fn drop(&mut self) {
         self.0.close(None);
     }
-}
-
-fn received(outcome: Outcome) -> Option<Received> {
-    if let Outcome::Received(received) = outcome { Some(received) } else { None }
 }
 
 fn described(outcome: Outcome) -> Option<(u64, Spec)> {
@@ -206,12 +202,12 @@ impl Worker {
     /// Takes the next value that `peer` sends as `name`. Either side may come first.
     pub fn recv(&self, peer: impl ToWorkerName, name: &str) -> Receive {
         let key = Key::between(peer, self.name(), name);
-        Receive::new(self.engine(), self.step, key, Wanted::Key, |it| Some(received(it)?.value))
+        Receive::new(self.engine(), self.step, key, Wanted::Key, |it, _| Some(received(it)?.value))
     }
 
     /// Like [`recv`](Self::recv), on a full key whose destination is this worker.
     pub fn recv_key(&self, key: &Key) -> Receive {
-        Receive::new(self.engine(), self.step, Ok(key.clone()), Wanted::Key, |it| {
+        Receive::new(self.engine(), self.step, Ok(key.clone()), Wanted::Key, |it, _| {
             Some(received(it)?.value)
         })
     }
@@ -224,8 +220,19 @@ impl Worker {
     /// failed such a receive by not fitting it.
     pub fn recv_any(&self, name: &str) -> Receive<(WorkerName, Value)> {
         let key = Key::between(self.name(), self.name(), name);
-        let convert = |outcome| received(outcome).and_then(|it| Some((it.sender?, it.value)));
-        Receive::new(self.engine(), self.step, key, Wanted::Any, convert)
+        Receive::new(self.engine(), self.step, key, Wanted::Any, |outcome, _| {
+            received(outcome).and_then(|it| Some((it.sender?, it.value)))
+        })
+    }
+
+    /// Waits for a value whose name begins with `prefix`, from any peer and in any step, and shows it
+    /// without taking it. Of the options, only `timeout` applies. Call it again for the next.
+    ///
+    /// Senders take turns, and each one's values come in the order in which it sent them. Names that
+    /// begin with `tensorlane.` belong to libraries on the worker, and need a prefix that does too.
+    pub fn incoming(&self, prefix: &str) -> Receive<Offer> {
+        let key = Key::between(self.name(), self.name(), prefix);
+        Receive::new(self.engine(), 0, key, Wanted::Inbox, Offer::of)
     }
 
     /// Lets any number of readers [`fetch`](Self::fetch) `value`, with this handle's step as its
@@ -234,52 +241,72 @@ impl Worker {
     /// # Errors
     /// As [`send`](Self::send), and `AlreadyExists` if this version was ever published before.
     pub fn publish(&self, name: &str, value: impl Into<Value>) -> Result<Publication> {
+        self.publish_with(name, value, PublishOptions::default())
+    }
+
+    /// Like [`publish`](Self::publish), for a publication that may [end](Publication::end) by itself.
+    ///
+    /// # Errors
+    /// Also `InvalidArgument` for readers of which there are none.
+    pub fn publish_with(
+        &self,
+        name: &str,
+        value: impl Into<Value>,
+        options: PublishOptions,
+    ) -> Result<Publication> {
+        options.check()?;
         let (engine, value) = (self.engine().clone(), self.claim(value.into())?);
-        let (id, slot) = engine.with(|machine| machine.publish(self.step, name, value))?;
-        Ok(Publication::new(move |timeout| {
-            engine.with(|machine| machine.withdraw(id, timeout));
-            let started = Started { id: OperationId::Publication(id), slot };
-            Handle::new(engine, started, Frames::Nowhere, OnDrop::CarryOn, done)
-        }))
+        let published = engine.with(|machine| machine.publish(self.step, name, value, options))?;
+        Ok(Publication::of_worker(engine, published))
     }
 
     fn ask<T>(
         &self,
         peer: impl ToWorkerName,
         name: &str,
-        (latest, describe): (bool, bool),
-        convert: fn(Outcome) -> Option<T>,
+        (latest, purpose): (bool, FetchPurpose),
+        convert: Convert<T>,
     ) -> Receive<T> {
         let (key, step) =
             (Key::between(peer, self.name(), name), if latest { 0 } else { self.step });
-        Receive::new(
-            self.engine(),
-            step,
-            key,
-            Wanted::Fetch { selection: Vec::new(), latest, describe },
-            convert,
-        )
+        let wanted = Wanted::Fetch { selection: Vec::new(), latest, purpose, waits: true };
+        Receive::new(self.engine(), step, key, wanted, convert)
     }
 
     /// Takes all or [part](Receive::select) of the version of `name` that `peer` publishes in this
     /// step. It waits for one that is yet to come, and a withdrawn one is `NotFound`.
     pub fn fetch(&self, peer: impl ToWorkerName, name: &str) -> Receive {
-        self.ask(peer, name, (false, false), |it| Some(received(it)?.value))
+        self.ask(peer, name, (false, FetchPurpose::Read), |it, _| Some(received(it)?.value))
     }
 
     /// Like [`fetch`](Self::fetch), for the highest version that is published, or else the next.
     pub fn fetch_latest(&self, peer: impl ToWorkerName, name: &str) -> Receive<(u64, Value)> {
-        self.ask(peer, name, (true, false), |it| received(it).map(|it| (it.step, it.value)))
+        self.ask(peer, name, (true, FetchPurpose::Read), |it, _| {
+            received(it).map(|it| (it.step, it.value))
+        })
     }
 
     /// What [`fetch`](Self::fetch) would return, without its bytes.
     pub fn describe(&self, peer: impl ToWorkerName, name: &str) -> Receive<Spec> {
-        self.ask(peer, name, (false, true), |it| Some(described(it)?.1))
+        self.ask(peer, name, (false, FetchPurpose::Describe), |it, _| Some(described(it)?.1))
     }
 
     /// What [`fetch_latest`](Self::fetch_latest) would return, without its bytes.
     pub fn describe_latest(&self, peer: impl ToWorkerName, name: &str) -> Receive<(u64, Spec)> {
-        self.ask(peer, name, (true, true), described)
+        self.ask(peer, name, (true, FetchPurpose::Describe), |it, _| described(it))
+    }
+
+    /// Counts this worker as one of the [readers](PublishOptions::readers) of what `peer` publishes
+    /// as `name` in this step, without fetching it. Like a fetch, it waits for a version that is yet
+    /// to come. One that has ended needs no release. Dropping its handle does not cancel it.
+    pub fn release(&self, peer: impl ToWorkerName, name: &str) -> Receive<()> {
+        self.ask(peer, name, (false, FetchPurpose::Release), done)
+    }
+
+    /// Like [`release`](Self::release), but has the publication's [lease](PublishOptions::lease) run
+    /// anew. One that has ended is `NotFound`.
+    pub fn renew(&self, peer: impl ToWorkerName, name: &str) -> Receive<()> {
+        self.ask(peer, name, (false, FetchPurpose::Renew), done)
     }
 
     /// Fails this worker's operations in `step`, present and future, and the peers' operations

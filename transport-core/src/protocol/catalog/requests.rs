@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use hashbrown::HashMap;
 
 use crate::protocol::{
-    IdMap, PeerId,
+    FetchPurpose, IdMap, PeerId,
     env::Env,
     ids::{Id, ReceiveId, RemoteIds, RequestId, ids_where},
     steps::StepIndex,
@@ -21,7 +21,8 @@ pub struct Request {
     pub name: Box<str>,
     /// `None` is the latest.
     pub version: Option<u64>,
-    pub describe: bool,
+    pub purpose: FetchPurpose,
+    pub waits: bool,
     pub selection: Box<[u8]>,
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::Request;
 use crate::{
     Result, Settings, Value,
-    protocol::{PeerId, PublicationId, SessionId, ids::ReceiveId},
+    protocol::{FetchPurpose, PeerId, PublicationId, SessionId, ids::ReceiveId},
     value::{Claimed, Outgoing, codec},
 };
 
@@ -32,6 +32,7 @@ pub struct Ticket {
     pub session: SessionId,
     pub fetch: ReceiveId,
     pub publication: PublicationId,
+    pub purpose: FetchPurpose,
     pub cost: usize,
 }
 
@@ -72,7 +73,7 @@ impl Selection {
     fn choose(&self) -> Result<Chosen> {
         let select = codec::take_select(&mut &*self.request.selection, &self.settings)?;
         let part = select.apply(&self.value, &self.settings)?;
-        if !self.request.describe {
+        if self.request.purpose != FetchPurpose::Describe {
             return Claimed::source(part).and_then(Outgoing::new).map(Chosen::Part);
         }
         let mut spec = Vec::new();

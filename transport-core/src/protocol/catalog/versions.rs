@@ -21,9 +21,10 @@ pub struct Versions {
 
 impl Versions {
     /// No version means the latest.
-    pub fn find(&self, name: &str, version: Option<u64>) -> Option<PublicationId> {
+    pub fn find(&self, name: &str, version: Option<u64>) -> Option<(PublicationId, u64)> {
         let versions = self.published.get(name)?;
-        version.map_or(versions.values().next_back(), |version| versions.get(&version)).copied()
+        let found = version.map_or(versions.last_key_value(), |it| versions.get_key_value(&it));
+        found.map(|(version, id)| (*id, *version))
     }
 
     pub fn is_withdrawn(&self, name: &str, version: u64) -> bool {

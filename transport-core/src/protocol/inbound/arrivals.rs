@@ -10,9 +10,9 @@ use std::{
     sync::Arc,
 };
 
-use super::stream::Stream;
+use super::{shares::Shares, stream::Stream};
 use crate::{
-    Code, Error, Result, Value,
+    Code, Error, Result, Spec, Value,
     protocol::{
         Context, IdMap, PeerId, TransferId,
         env::Env,
@@ -137,6 +137,13 @@ impl Arrival {
             Body::Held(value) => Arc::new(Form::of(value)),
             Body::Offered(form) | Body::Requested(form) | Body::Bulk(form, _) => form.clone(),
             Body::Lost(_) => Arc::new(Form::of(&Value::Dead)),
+        }
+    }
+
+    pub fn spec(&self) -> Spec {
+        match &self.body {
+            Body::Held(value) => value.spec(),
+            _ => self.form().spec.clone(),
         }
     }
 
@@ -310,6 +317,8 @@ pub struct Arrivals {
     /// Values whose deliveries have failed, as their session has ended. The oldest comes first.
     orphans: BTreeSet<ArrivalId>,
     gaps: BTreeMap<Turn, ArrivalId>,
+    /// Of the values on keys whose senders wait for a verdict.
+    shares: Shares,
 }
 
 impl Index<ArrivalId> for Arrivals {
@@ -329,6 +338,7 @@ impl Arrivals {
         // The version of an answer is a step of the publisher's. Here only its fetch is in one.
         if arrival.edge.is_some() {
             self.by_step.insert(step, id);
+            arrival.send.iter().for_each(|_| self.shares.insert(peer, id, arrival.cost));
         }
         if arrival.is_gap() {
             self.gaps.insert(arrival.turn, id);
@@ -344,6 +354,7 @@ impl Arrivals {
         env.count_unclaimed(arrival.cost, 0);
         self.orphans.remove(&id);
         self.gaps.remove(&arrival.turn);
+        self.shares.remove(arrival.place.peer, id);
         arrival.send.iter().for_each(|&send| self.by_send.remove(arrival.place.peer, send));
         Some(arrival)
     }
@@ -375,6 +386,7 @@ impl Arrivals {
     /// The peer's session has ended, so it waits for no verdict. Returns the values that have not
     /// fully arrived, oldest first.
     pub fn orphan(&mut self, peer: PeerId) -> Vec<ArrivalId> {
+        self.shares.remove_peer(peer);
         let mut incomplete = self.by_send.take_all(peer);
         incomplete.retain(|id| {
             let Some(arrival) = self.table.get_mut(id) else { return false };
@@ -390,6 +402,12 @@ impl Arrivals {
         self.orphans.iter().map(|id| &self[*id]).find(|it| it.taker().is_none())
     }
 
+    /// The newest value of a sender that has far more than `peer` would with `cost` more, of those
+    /// that no receive is taking.
+    pub fn beyond_fair_share(&self, peer: PeerId, cost: usize) -> Option<ArrivalId> {
+        self.shares.beyond_fair(peer, cost).find(|id| self[*id].taker().is_none())
+    }
+
     /// Turns a value into a gap, and tells its sender.
     pub fn lose(&mut self, cx: &mut Context, id: ArrivalId, error: &Error) {
         let Some(arrival) = self.table.get_mut(&id) else { return };
@@ -398,6 +416,7 @@ impl Arrivals {
         }
         cx.env.count_unclaimed(std::mem::take(&mut arrival.cost), 0);
         self.orphans.remove(&id);
+        self.shares.remove(arrival.place.peer, id);
         self.gaps.insert(arrival.turn, id);
         if let Some(id) = arrival.send.take() {
             self.by_send.remove(arrival.place.peer, id);
@@ -418,6 +437,9 @@ impl Arrivals {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         let indices = [self.by_send.is_empty(), self.by_step.is_empty(), self.orphans.is_empty()];
-        self.table.is_empty() && self.gaps.is_empty() && indices == [true; 3]
+        self.table.is_empty()
+            && self.gaps.is_empty()
+            && self.shares.is_empty()
+            && indices == [true; 3]
     }
 }

@@ -38,9 +38,20 @@ impl Inbound {
         let may_ask = self.transfers.can_prefetch()
             || !is_small && peer.is_some_and(|peer| target.expects_stream(cx, peer, key.edge()));
         let busy_key = (has_queued || keyed && may_ask).then(|| key.clone());
-        let (kind, slot) = (if keyed { "recv" } else { "fetch" }, Some(started.slot.clone()));
-        let operation = Operation::new(started.id, kind, (step, key), peer, slot);
+        let kind =
+            if matches!(wanted, Wanted::Fetch { .. } | Wanted::Link) { "fetch" } else { "recv" };
+        if let Wanted::Inbox = wanted {
+            self.inboxes.add_waiter(key.name(), id, &self.arrivals);
+        }
+        let offer = if let Wanted::Offer(offer) = &wanted { Some(offer.clone()) } else { None };
+        let operation =
+            Operation::new(started.id, kind, (step, key), peer, Some(started.slot.clone()));
         self.receives.insert(id, Receive::new(id, operation, wanted, target));
+        if let Some(offer) = offer {
+            self.accept(cx, id, &offer);
+            self.match_pending(cx);
+            return started;
+        }
         match (peer, &busy_key) {
             (Some(peer), Some(key)) if has_queued => self.match_sender(cx, peer, step, key.edge()),
             (None, _) if has_queued => self.match_any_sender(cx, id),
@@ -114,6 +125,7 @@ impl Inbound {
         let is_gap = value.is_err();
         if self.arrivals.insert(&mut cx.env, Arrival::returned(origin.place, edge, value)).is_ok() {
             self.queues.entry(step, edge).enqueue(peer, id, is_gap);
+            self.inboxes.add(&self.arrivals[id]);
             self.match_sender(cx, peer, step, edge);
             self.match_pending(cx);
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Inbound, Wanted,
+    inboxes::Gone,
     matching::Rematch,
     receive::Receive,
     taking::{Next, Success, Via},
@@ -11,7 +12,7 @@ use super::{
 use crate::{
     Error, Result, Value,
     protocol::{
-        Backup, Context, Outcome, PeerId, Received,
+        Backup, Context, Outcome, Received,
         ids::{ArrivalId, ReceiveId},
         outcome::{Origin, Place},
         wire::Frame,
@@ -69,6 +70,7 @@ impl Inbound {
         let Success { arrival, value, backup, nbytes, via, transport } = success;
         let Some(arrival) = self.arrivals.remove(&mut cx.env, arrival) else { return };
         let place = arrival.place();
+        self.inboxes.end(&arrival, || Gone::Received);
         if let Some(peer) = cx.peers.get_mut(place.peer) {
             if let Via::Bulk { warm: true } = via {
                 peer.counters(transport.as_ref()).received_warm += 1;
@@ -90,7 +92,7 @@ impl Inbound {
         }
         self.complete(cx, id, place, (value, backup), (nbytes, transport.as_ref()));
         if let Some(edge) = arrival.dissolve(&mut cx.env) {
-            self.free_key(place.peer, place.step, edge);
+            self.free_key(place, edge);
         }
     }
 
@@ -113,7 +115,7 @@ impl Inbound {
             sender = matches!(receive.wanted(), Wanted::Any).then(|| from.name().clone());
         }
         let key = receive.operation().key();
-        let origin = receive.wanted().is_keyed().then(|| Origin { key: key.clone(), place });
+        let origin = receive.wanted().takes_from_key().then(|| Origin { key: key.clone(), place });
         let (step, backup) = (place.step, backup.map(Box::new));
         finish(
             cx,
@@ -129,9 +131,9 @@ impl Inbound {
         }
     }
 
-    /// No receive is taking a value of `peer` on this key any more.
-    fn free_key(&mut self, peer: PeerId, step: u64, edge: Box<str>) {
-        self.queues.entry(step, &edge).end_taking(peer);
+    /// No receive is taking the value that had this place any more.
+    fn free_key(&mut self, Place { step, peer, arrival, .. }: Place, edge: Box<str>) {
+        self.queues.entry(step, &edge).end_taking(arrival);
         self.pending_matches.push(Rematch::Edge((peer, step, edge)));
     }
 
@@ -148,7 +150,10 @@ impl Inbound {
             if let Some(peer) = operation.peer().filter(|_| key.incarnation().is_some()) {
                 self.pending_matches.push(Rematch::Edge((peer, step, key.edge().into())));
             }
+        } else if let Wanted::Inbox = receive.wanted() {
+            self.inboxes.remove_waiter(id);
         } else if let Some(peer) = operation.peer()
+            && !receive.wanted().takes_from_key()
             && cx.peers.is_bound(peer, operation.id())
         {
             cx.peers.send(&mut cx.env, peer, &Frame::Unfetch { fetch: id });
@@ -197,6 +202,7 @@ impl Inbound {
             if !arrival.is_gap() {
                 queue.set_turn(place.peer, place.arrival, arrival.turn());
             }
+            self.inboxes.reopen(&mut cx.env, arrival, None);
         }
         // A receive that has failed for a cause of its own leaves a loss for the next to report.
         let reports_loss = discard_reason.is_none()
@@ -205,7 +211,7 @@ impl Inbound {
         if reports_loss || edge.is_none() {
             discard_reason = discard_reason.or(failure.clone());
         }
-        edge.into_iter().for_each(|edge| self.free_key(place.peer, place.step, edge));
+        edge.into_iter().for_each(|edge| self.free_key(place, edge));
         match failure {
             Some(error) if reports_loss => finish_lost(cx, receive, place, error),
             Some(error) => {
@@ -231,6 +237,7 @@ impl Inbound {
             return self.fail_receive(cx, taker, error);
         }
         let Some(arrival) = self.arrivals.remove(&mut cx.env, id) else { return };
+        self.inboxes.end(&arrival, || Gone::Discarded(error.clone()));
         let (Place { step, peer, .. }, was_passed_over) =
             (arrival.place(), arrival.misfit().is_some());
         if let Some(id) = arrival.send() {
@@ -253,6 +260,7 @@ impl Inbound {
         let Some(edge) = arrival.edge().filter(|_| !arrival.is_discarding()) else {
             return self.discard_arrival(cx, id, error);
         };
+        self.inboxes.end(arrival, || Gone::Discarded(error.clone()));
         if taker.is_none() {
             let queue = self.queues.entry(step, edge);
             queue.dequeue(peer, id);

@@ -141,7 +141,10 @@ impl Inbound {
         for arrival in self.arrivals.iter().filter(|it| !it.is_gap() || it.taker().is_some()) {
             unused.remove(&arrival.peer());
         }
-        unused.iter().for_each(|&peer| self.receives.shrink(peer));
+        for &peer in unused.iter() {
+            self.receives.shrink(peer);
+            self.inboxes.forget_peer(peer);
+        }
         let gaps = self.arrivals.ids_where(|it| unused.contains(&it.peer()));
         let reason = Error::unavailable("the peer was forgotten");
         self.fail_and_discard(cx, (Vec::new(), &reason), (gaps, &reason));

@@ -46,6 +46,7 @@ impl Inbound {
                 let id = arrival.place().arrival;
                 self.arrivals.insert(&mut cx.env, arrival)?;
                 self.queues.entry(step, edge).enqueue(peer, id, false);
+                self.inboxes.add(&self.arrivals[id]);
                 self.match_sender(cx, peer, step, edge);
                 self.ask_ahead(cx, peer, step, edge);
             }
@@ -99,7 +100,7 @@ impl Inbound {
     ) -> Result<Box<Arrival>> {
         let (peer, step, cost) = (value.peer, value.step, overhead(edge) + contents.cost());
         if edge.is_some_and(|edge| !self.queues.is_awaited(step, edge, peer)) {
-            self.make_room(cx, cost).map_err(|error| error.context("at the receiver"))?;
+            self.make_room(cx, peer, cost).map_err(|error| error.context("at the receiver"))?;
         }
         let session =
             cx.peers.session(peer).ok_or_else(|| Error::unavailable("the session has ended"))?;
@@ -127,11 +128,17 @@ impl Inbound {
         job
     }
 
-    /// Makes room for `cost` more unclaimed memory, at the expense of the peers that have gone.
-    pub fn make_room(&mut self, cx: &mut Context, cost: usize) -> Result<()> {
+    /// Makes room for `cost` more unclaimed memory for `peer`, at the expense of the peers that have
+    /// gone, and then of one that has far more.
+    pub fn make_room(&mut self, cx: &mut Context, peer: PeerId, cost: usize) -> Result<()> {
         cx.env.settings().check_unclaimed(cost)?;
         while let Err(full) = cx.env.settings().check_unclaimed(cx.env.unclaimed() + cost) {
-            let oldest = self.arrivals.oldest_orphan().ok_or(full)?;
+            let Some(oldest) = self.arrivals.oldest_orphan() else {
+                // Its sender hears what it would have heard had the memory been full before.
+                let newest = self.arrivals.beyond_fair_share(peer, cost).ok_or(full.clone())?;
+                self.discard_arrival(cx, newest, full.context("at the receiver"));
+                continue;
+            };
             let key = key::label(oldest.edge().unwrap_or_default(), oldest.place().step);
             let peer = cx.peers.get(oldest.peer()).map(|peer| peer.name().to_string());
             tracing::warn!(target: "tensorlane", key, peer, "discarded a value of a peer that has gone");

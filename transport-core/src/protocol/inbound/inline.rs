@@ -1,7 +1,7 @@
 //! Values that are all here, and that a receive can have on the spot, under the worker's lock.
 
 use crate::{
-    Tensor, Value,
+    Error, Result, Spec, Tensor, Value,
     protocol::{Backup, Placement},
     value::{Claimed, Form, Landing, Ties},
 };
@@ -14,6 +14,21 @@ impl Placement {
     pub fn is_plain(&self) -> bool {
         self.device.as_ref().is_none_or(|device| device.is_host())
             && self.attributes == Default::default()
+    }
+
+    /// Refuses a value with a tensor that the caller has no use for.
+    #[inline]
+    pub fn check_tensors(&self, spec: &Spec) -> Result<()> {
+        let (Some((dtypes, max_rank)), mut refused) = (self.only, None) else { return Ok(()) };
+        spec.for_each_tensor(&mut |it| {
+            if !dtypes.contains(&it.dtype()) || it.shape().len() > max_rank {
+                refused.get_or_insert(it);
+            }
+        });
+        let Some(tensor) = refused else { return Ok(()) };
+        let (dtype, rank) = (tensor.dtype(), tensor.shape().len());
+        let message = format!("the receiver has no type for a tensor of {dtype} with rank {rank}");
+        Err(Error::invalid(message).with_remedy("receive it as a tensorlane tensor"))
     }
 
     fn accepts(&self, value: &Value) -> bool {

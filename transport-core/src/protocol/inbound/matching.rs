@@ -48,6 +48,9 @@ impl Inbound {
                 Rematch::AnySender(id) => self.match_any_sender(cx, id),
             }
         }
+        if self.inboxes.has_work() {
+            self.make_offers(cx);
+        }
     }
 
     /// Pairs waiting receives with the values from `peer`, for as long as they end at once.
@@ -115,6 +118,7 @@ impl Inbound {
         else {
             return;
         };
+        self.inboxes.remove(arrival);
         receive.take(cx, &mut self.transfers, arrival);
         if let Some(peer) = cx.peers.get_mut(arrival.peer()) {
             peer.stop_waiting(receive.operation().id());

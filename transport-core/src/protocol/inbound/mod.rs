@@ -1,8 +1,9 @@
 //! Values on their way in, and the receives that take them.
 //!
-//! [`Inbound`] joins four tables, each with private fields: the `receives`, the `arrivals`, the
-//! `queues` in which the two wait for each other, and the transfers. Its inputs are in `calls`,
-//! `frames` and `events`. Below those, `matching` pairs receives with values, and `ending` ends both.
+//! [`Inbound`] joins five tables, each with private fields: the `receives`, the `arrivals`, the
+//! `queues` in which the two wait for each other, the `inboxes`, and the transfers. Its inputs are in
+//! `calls`, `offers`, `frames` and `events`.
+//! Below those, `matching` pairs receives with values, and `ending` ends both.
 //!
 //! On one key, one receive at a time takes a value of each peer. Only so can a cancelled receive
 //! give its value back to the head of the key while receives still complete in the order in which
@@ -16,13 +17,16 @@ mod calls;
 mod ending;
 mod events;
 mod frames;
+mod inboxes;
 mod inline;
 mod matching;
+mod offers;
 mod peer_queue;
 mod prefetch;
 mod queues;
 mod receive;
 mod receives;
+mod shares;
 mod stream;
 mod taking;
 mod target;
@@ -30,11 +34,12 @@ mod turns;
 
 pub use self::{
     announcement::{Announcement, check_edge},
+    inboxes::OfferId,
     target::{ReceiveRequest, Wanted},
 };
 use self::{
-    any_peer::SenderWatch, arrivals::Arrivals, matching::PendingMatches, queues::KeyQueues,
-    receives::Receives,
+    any_peer::SenderWatch, arrivals::Arrivals, inboxes::Inboxes, matching::PendingMatches,
+    queues::KeyQueues, receives::Receives,
 };
 use super::{operation::Operation, outcome::Place, transfer::ReceivingTransfers};
 use crate::PendingKind;
@@ -45,6 +50,7 @@ pub struct Inbound {
     arrivals: Arrivals,
     queues: KeyQueues,
     transfers: ReceivingTransfers,
+    inboxes: Inboxes,
     watch: SenderWatch,
     pending_matches: PendingMatches,
 }
@@ -61,7 +67,9 @@ impl Inbound {
     ) -> impl Iterator<Item = (&Operation, Option<PendingKind>, Option<usize>)> {
         self.receives.iter().map(|receive| {
             let kind = match receive.wanted() {
-                Wanted::Key | Wanted::Any => Some(PendingKind::Recv),
+                Wanted::Key | Wanted::Any | Wanted::Inbox | Wanted::Offer(_) => {
+                    Some(PendingKind::Recv)
+                }
                 Wanted::Fetch { .. } => Some(PendingKind::Fetch),
                 Wanted::Link => None,
             };
@@ -114,6 +122,9 @@ impl Inbound {
 
     pub fn is_empty(&self) -> bool {
         let tables = [self.arrivals.is_empty(), self.queues.is_empty(), self.transfers.is_empty()];
-        self.receives.is_empty() && self.pending_matches.is_empty() && tables == [true; 3]
+        self.receives.is_empty()
+            && self.inboxes.is_empty()
+            && self.pending_matches.is_empty()
+            && tables == [true; 3]
     }
 }

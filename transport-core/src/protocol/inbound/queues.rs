@@ -119,6 +119,10 @@ impl KeyQueue {
         })
     }
 
+    pub fn first_gap(&self, peer: PeerId) -> Option<ArrivalId> {
+        self.gaps.as_ref()?.of_peer(peer).next()
+    }
+
     /// Whether what follows this gap is a value.
     pub fn is_before_a_value(&self, peer: PeerId, gap: ArrivalId) -> bool {
         let next_gap = self.gaps.as_ref().and_then(|gaps| gaps.after(peer, gap));
@@ -150,8 +154,8 @@ impl KeyQueue {
         self.busy.push((peer, id));
     }
 
-    pub fn end_taking(&mut self, peer: PeerId) {
-        self.busy.retain(|(busy, _)| *busy != peer);
+    pub fn end_taking(&mut self, id: ArrivalId) {
+        self.busy.retain(|(_, taken)| *taken != id);
     }
 
     #[inline]

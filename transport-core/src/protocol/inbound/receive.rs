@@ -117,9 +117,12 @@ impl Receive {
         let (step, key) = (self.operation.step(), self.operation.key());
         check_incarnation(key, session.incarnation())?;
         session.dead_steps().check(step)?;
-        let Wanted::Fetch { selection, latest, describe } = &mut self.wanted else { return Ok(()) };
+        let Wanted::Fetch { selection, latest, purpose, waits } = &mut self.wanted else {
+            return Ok(());
+        };
         let (name, version) = (key.name(), (!*latest).then_some(step));
-        let frame = Frame::Fetch { fetch: self.id, name, version, describe: *describe };
+        let frame =
+            Frame::Fetch { fetch: self.id, name, version, purpose: *purpose, waits: *waits };
         session.send_with(env, &frame, |tail| tail.extend(std::mem::take(selection)))
     }
 

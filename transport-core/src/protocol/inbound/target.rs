@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::arrivals::Arrival;
+use super::{OfferId, arrivals::Arrival};
 use crate::{
     Key, Result, Settings, Spec, Value,
-    protocol::{Context, Destination, PeerId, Placement},
+    protocol::{Context, Destination, FetchPurpose, PeerId, Placement},
     value::{Claimed, Form, Landing, Out, Ties},
 };
 
@@ -15,8 +15,12 @@ pub enum Wanted {
     Key,
     /// The next value on its key from any peer; the key's source means nothing.
     Any,
-    /// Part of a publication, or only its description.
-    Fetch { selection: Vec<u8>, latest: bool, describe: bool },
+    /// An offer of a value from any peer whose name begins with its key's.
+    Inbox,
+    /// The value of this offer.
+    Offer(Box<OfferId>),
+    /// Part of a publication, or something else of its publisher's.
+    Fetch { selection: Vec<u8>, latest: bool, purpose: FetchPurpose, waits: bool },
     /// Only a link to the peer.
     Link,
 }
@@ -25,6 +29,16 @@ impl Wanted {
     /// Whether it waits in the queue of a key.
     pub fn is_keyed(&self) -> bool {
         matches!(self, Self::Key | Self::Any)
+    }
+
+    /// Whether its value comes from a key, and so can go back there.
+    pub fn takes_from_key(&self) -> bool {
+        matches!(self, Self::Key | Self::Any | Self::Offer(_))
+    }
+
+    /// Whether its key's source is a peer that it needs.
+    pub fn names_peer(&self) -> bool {
+        !matches!(self, Self::Any | Self::Inbox)
     }
 }
 
@@ -86,6 +100,7 @@ impl Target {
         form: &Form,
         settings: &Settings,
     ) -> Result<Option<Value>> {
+        self.placement.check_tensors(&form.spec)?;
         // A value that has been put back has its memory already.
         if self.out.is_none() && !self.placement.mapped && arrival.send().is_some() {
             settings.check_allocation(form.nbytes())?;
@@ -99,6 +114,7 @@ impl Target {
         let is_free = |out: &Out| out.claimed.on_host() && Landing::is_clear(out.value());
         let filled = match (&self.out, &form.spec) {
             _ if !self.placement.is_plain() => return None,
+            (_, spec) if self.placement.check_tensors(spec).is_err() => return None,
             (None, _) => {
                 settings.check_allocation(bytes.len()).and_then(|()| form.with_bytes(bytes))
             }

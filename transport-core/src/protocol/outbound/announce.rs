@@ -42,6 +42,7 @@ impl Announcement<'_> {
         if let Addressee::Edge(_) = to {
             session.dead_steps().check(step)?;
         }
+        session.journal().check_room()?;
         let small = value.nbytes() == 0
             || value.nbytes() <= env.settings().eager_bytes && value.distinct.on_host();
         // About the memory that it needs at the receiver.

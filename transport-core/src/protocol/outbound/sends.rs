@@ -476,10 +476,10 @@ impl Outbound {
             }
             _ => {}
         }
-        send.operation.finish(cx, result.map(|()| Outcome::Done));
         if let Some((_, publication)) = send.answers {
-            cx.env.raise(Event::AnswerEnded(publication, id));
+            cx.env.raise(Event::AnswerEnded(publication, id, result.is_ok()));
         }
+        send.operation.finish(cx, result.map(|()| Outcome::Done));
         cx.env.release(send);
     }
 

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use crate::{
-    Error, Result,
+    Code, Error, Result,
     protocol::wire::{Frame, Framing, MAX_FRAME},
 };
 
@@ -186,6 +186,17 @@ impl Journal {
     pub fn ack(&mut self) -> Frame<'static> {
         self.reported = self.received;
         Frame::Ack { offset: self.received }
+    }
+
+    /// Refuses another value well before the backlog would end the session.
+    #[inline]
+    pub fn check_room(&self) -> Result<()> {
+        if self.len() <= MAX_UNACKNOWLEDGED / 2 {
+            return Ok(());
+        }
+        let message =
+            format!("the peer has yet to read {} MiB of names and plain values", self.len() >> 20);
+        Err(Error::new(Code::ResourceExhausted, message).with_remedy("wait for earlier deliveries"))
     }
 
     pub fn is_overfull(&self) -> bool {

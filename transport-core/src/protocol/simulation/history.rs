@@ -8,10 +8,10 @@ use super::{
     world::{WORKERS, World, incarnation, name},
 };
 use crate::{
-    Code, DType, Error, Fate, Key, PendingKind, Result, Tensor, Value,
+    Code, DType, Error, Fate, Key, PendingKind, PublishOptions, Result, Tensor, Value,
     protocol::{
-        Machine, OperationId, Outcome, Placement, ReceiveRequest, Slot, Started, Wanted,
-        ids::ArrivalId,
+        FetchPurpose, Machine, Offered, OperationId, Outcome, Placement, ReceiveRequest, Slot,
+        Started, Wanted, ids::ArrivalId,
     },
     value::{Claimed, Out, Outgoing},
 };
@@ -33,6 +33,12 @@ pub struct History {
     /// Whether all values go from one worker to another, most of them alike, so that their edge
     /// gets warm.
     one_edge: bool,
+    /// Whether callers also use inboxes, and publications that end by themselves.
+    serves: bool,
+    /// The offers that are open, each with its worker and that one's incarnation.
+    offers: Vec<(usize, u64, Box<Offered>)>,
+    /// How many offers have been accepted or rejected.
+    answers: usize,
     operations: Vec<Operation>,
     /// By tag: the key that it was sent on, unless it was published.
     values: Vec<Option<(u64, u64, Key)>>,
@@ -44,12 +50,22 @@ pub struct History {
     gaps: usize,
 }
 
+/// What callers and links do in a history.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mix {
+    Bulk,
+    Streams,
+    /// Either of those, with inboxes, and publications that end by themselves.
+    Servers,
+}
+
 /// What a history has reached.
 pub struct Summary {
     pub received: usize,
     /// Of those, on a warm edge.
     pub warm: usize,
     pub gaps: usize,
+    pub answers: usize,
     pub exchange: Coverage,
 }
 
@@ -72,22 +88,35 @@ fn send(machine: &mut Machine, step: u64, key: &Key, value: Value) -> Result<Sta
 }
 
 fn receive(machine: &mut Machine, request: ReceiveRequest) -> Result<Started> {
-    let is_named = !matches!(request.wanted, Wanted::Any);
-    let peer = is_named.then(|| machine.peer_id(&request.key.src().worker));
+    let peer = request.wanted.names_peer().then(|| machine.peer_id(&request.key.src().worker));
     machine.receive(peer, request)
 }
 
 impl History {
     /// Plays and checks the history of this seed.
-    pub fn run(seed: u64, streams_values: bool) -> Summary {
+    pub fn run(seed: u64, mix: Mix) -> Summary {
+        let streams_values = mix == Mix::Streams || mix == Mix::Servers && seed.is_multiple_of(2);
         let (operations, values, delivered, received, lost, gaps) = Default::default();
         let (mut world, one_edge) = (World::new(seed), seed % 3 == 2);
         (world.mostly_pushes, world.streams_values) = (one_edge, streams_values);
-        let mut history =
-            Self { world, one_edge, operations, values, delivered, received, lost, gaps };
+        let (serves, offers, answers) = (mix == Mix::Servers, Vec::new(), 0);
+        let mut history = Self {
+            world,
+            one_edge,
+            serves,
+            offers,
+            answers,
+            operations,
+            values,
+            delivered,
+            received,
+            lost,
+            gaps,
+        };
         for _ in 0..600 {
             match history.world.pick(if one_edge { 14 } else { 10 }) {
                 0 => history.start(),
+                2 if !history.offers.is_empty() => history.answer_an_offer(),
                 1 => history.disturb(),
                 10 => history.world.handshake(0, 1),
                 11 => history.world.settle(),
@@ -104,7 +133,7 @@ impl History {
         }
         history.close_and_assert_nothing_is_left();
         let (received, gaps) = (history.received.len(), history.gaps);
-        Summary { received, warm, gaps, exchange: history.world.coverage }
+        Summary { received, warm, gaps, answers: history.answers, exchange: history.world.coverage }
     }
 
     fn nudge(&mut self) {
@@ -142,15 +171,33 @@ impl History {
             }
             4 => {
                 self.values.push(None);
-                let published =
-                    world.with(worker, |it| it.publish(step, "k", outgoing(memory.clone())));
-                published.map(|(id, slot)| Started { id: OperationId::Publication(id), slot })
+                let mut options = PublishOptions::default();
+                if self.serves {
+                    options = options.readers(1 + world.pick(2));
+                    options.lease = (world.pick(2) == 0).then_some(Duration::from_millis(500));
+                }
+                let published = world
+                    .with(worker, |it| it.publish(step, "k", outgoing(memory.clone()), options));
+                published.map(|it| Started { id: OperationId::Publication(it.id), slot: it.slot })
             }
             _ => {
                 let (latest, key) =
                     (step == 0 && words == 1, Key::new(name(other), name(worker), "k"));
                 let wanted = match kind {
-                    5 => Wanted::Fetch { selection: vec![0], latest, describe: false },
+                    5 => {
+                        use FetchPurpose::{Read, Release, Renew};
+                        let (purpose, waits) = match self.serves {
+                            true => {
+                                ([Read, Read, Release, Renew][world.pick(4)], world.pick(4) > 0)
+                            }
+                            false => (Read, true),
+                        };
+                        Wanted::Fetch { selection: vec![0], latest, purpose, waits }
+                    }
+                    7 | 8 if self.serves => {
+                        step = 0;
+                        Wanted::Inbox
+                    }
                     6 => Wanted::Any,
                     _ => Wanted::Key,
                 };
@@ -173,6 +220,59 @@ impl History {
                 memory,
                 ended: false,
             });
+        }
+    }
+
+    /// Accepts, rejects or drops an open offer. An offer may be answered more than once.
+    fn answer_an_offer(&mut self) {
+        let world = &mut self.world;
+        let at = world.pick(self.offers.len());
+        let (worker, then, offer) = &self.offers[at];
+        let (worker, incarnation) = (*worker, incarnation(&world.machines[*worker]));
+        match world.pick(6) {
+            _ if incarnation != *then => _ = self.offers.remove(at),
+            0 => {
+                let _ =
+                    world.with(worker, |it| it.reject(&offer.id, Error::new(Code::Aborted, "")));
+                self.answers += 1;
+            }
+            1 | 2 => {
+                world.with(worker, |it| it.drop_offer(&offer.id));
+                self.offers.remove(at);
+            }
+            choice => {
+                let words = offer.spec.nbytes() / 8;
+                let memory =
+                    (choice < 5).then(|| Value::from(Tensor::zeros(DType::U64, &[words]).unwrap()));
+                let out =
+                    memory.clone().map(|it| Claimed::destination(it).and_then(Out::new).unwrap());
+                let (step, key, placement) = (offer.step, offer.key.clone(), Placement::default());
+                let wanted = Wanted::Offer(Box::new(offer.id.clone()));
+                let request = ReceiveRequest { step, key, wanted, out, placement };
+                if let Ok(Started { id, slot }) = world.with(worker, |it| receive(it, request)) {
+                    self.answers += 1;
+                    let (tag, ended) = (None, false);
+                    self.operations.push(Operation {
+                        worker,
+                        incarnation,
+                        id,
+                        slot,
+                        tag,
+                        memory,
+                        ended,
+                    });
+                }
+            }
+        }
+    }
+
+    /// Drops every offer, and those that follow from that.
+    fn drop_offers(&mut self) {
+        while let Some((worker, then, offer)) = self.offers.pop() {
+            if incarnation(&self.world.machines[worker]) == then {
+                self.world.with(worker, |machine| machine.drop_offer(&offer.id));
+            }
+            self.settle();
         }
     }
 
@@ -264,6 +364,9 @@ impl History {
                 (Some(tag), result) => {
                     _ = self.delivered.insert(tag, result.map(drop).map_err(|error| error.fate()))
                 }
+                (_, Ok(Outcome::Offered(offer))) => {
+                    self.offers.push((operation.worker, operation.incarnation, offer))
+                }
                 (_, Ok(Outcome::Received(received))) => {
                     let words = received.value.into_tensor().unwrap().to_vec::<u64>().unwrap();
                     let tag = words[0].wrapping_sub(word(0, 0)) >> 32;
@@ -276,15 +379,20 @@ impl History {
                             (*step, &sent_on.dst().worker),
                             (received.step, &name(operation.worker))
                         );
+                        // Offers may be accepted in any order.
                         let overtook = |earlier: &u64| {
-                            self.values[*earlier as usize] == *key && *earlier >= tag
+                            self.values[*earlier as usize] == *key
+                                && (*earlier == tag || *earlier > tag && self.answers == 0)
                         };
                         assert!(
                             !self.received.iter().any(overtook),
                             "a value came twice, or out of order"
                         );
                         let skipped = |gap: &u64| self.values[*gap as usize] == *key && *gap < tag;
-                        assert!(!self.lost.values().any(skipped), "a key skipped a lost value");
+                        assert!(
+                            self.answers > 0 || !self.lost.values().any(skipped),
+                            "a key skipped a lost value"
+                        );
                         self.received.push(tag);
                     }
                 }
@@ -307,6 +415,7 @@ impl History {
         // Senders that were passed over as stalled get their turn at the next tick.
         self.world.pass_time(Duration::from_millis(100));
         self.settle();
+        self.drop_offers();
         assert!(!self.world.holds_a_staging_slot(), "a prefetch holds what others may need");
         for (worker, machine) in self.world.machines.iter().enumerate() {
             let (cx, outbound, inbound, _) = machine.view().owners();

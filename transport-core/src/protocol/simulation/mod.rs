@@ -20,7 +20,7 @@ use std::{
 };
 
 use self::{
-    history::{History, Summary},
+    history::{History, Mix, Summary},
     world::{World, name},
 };
 use super::{Greeting, SessionId, ids::Id};
@@ -59,12 +59,12 @@ type Count = fn(&Summary) -> usize;
 
 /// Plays `share` of the histories. Those that reach nothing prove nothing, so `least` says what a
 /// hundred of them must reach.
-fn play(streams_values: bool, share: f64, least: &[(&str, Count, usize)]) {
+fn play(mix: Mix, share: f64, least: &[(&str, Count, usize)]) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let count = (number("SEEDS").unwrap_or(SEEDS) as f64 * share) as u64;
     let seeds = number("SEED").map_or(0..count, |seed| seed..seed + 1);
     let replayable = |seed| {
-        catch_unwind(AssertUnwindSafe(|| History::run(seed, streams_values)))
+        catch_unwind(AssertUnwindSafe(|| History::run(seed, mix)))
             .unwrap_or_else(|_| panic!("SEED={seed}"))
     };
     let all = Vec::from_iter(seeds.map(replayable));
@@ -90,7 +90,7 @@ fn no_history_loses_repeats_or_reorders_a_value_or_leaves_anything_behind() {
         ("values mapped", |it| it.exchange.mapped, 1),
         ("halves on a second path", |it| it.exchange.on_second_path, 5),
     ];
-    play(false, 1.0, &least);
+    play(Mix::Bulk, 1.0, &least);
 }
 
 #[test]
@@ -103,5 +103,15 @@ fn nor_does_a_history_in_which_values_are_streamed() {
         ("streams skipped", |it| it.exchange.skipped, 2),
         ("parts moved in place of a stream", |it| it.exchange.pulled + it.exchange.pushed, 50),
     ];
-    play(true, 0.6, &least);
+    play(Mix::Streams, 0.6, &least);
+}
+
+#[test]
+fn nor_does_one_with_inboxes_and_publications_that_end_by_themselves() {
+    let least: [(_, Count, _); _] = [
+        ("values received", |it| it.received, 300),
+        ("offers answered", |it| it.answers, 100),
+        ("values streamed", |it| it.exchange.streamed, 50),
+    ];
+    play(Mix::Servers, 0.4, &least);
 }

@@ -166,7 +166,8 @@ fn a_selection_goes_to_another_thread_by_the_size_of_its_part_and_not_of_the_pub
     let strings = Tensor::from_strings(&[5000], &["abc"; 5000]).unwrap();
     let members = (0..5000).map(|_| Value::Dead).chain([strings.into()]);
     let mut star = Star::new(1);
-    star.with(HUB, |it| it.publish(1, "k", outgoing(Bundle::list(members)))).unwrap();
+    star.with(HUB, |it| it.publish(1, "k", outgoing(Bundle::list(members)), Default::default()))
+        .unwrap();
     let strings = |index: Index| Select::members([("5000", Select::index([index]))]);
     for (select, is_long) in [
         (Select::members([("7", Select::All)]), false),
@@ -184,8 +185,9 @@ fn a_selection_goes_to_another_thread_by_the_size_of_its_part_and_not_of_the_pub
 fn a_withdrawal_waits_for_a_selection_whose_fetch_fails_only_if_it_was_fenced() {
     for is_fenced in [false, true] {
         let mut star = Star::new(1);
-        let (id, withdrawal) =
-            star.with(HUB, |it| it.publish(1, "k", outgoing(Value::Dead))).unwrap();
+        let crate::protocol::Published { id, slot: withdrawal, .. } = star
+            .with(HUB, |it| it.publish(1, "k", outgoing(Value::Dead), Default::default()))
+            .unwrap();
         let fetch = star.fetch(1, &Select::All);
         star.with(HUB, |it| it.withdraw(id, is_fenced.then_some(TICK)));
         star.pass(2);
@@ -200,7 +202,7 @@ fn a_withdrawal_waits_for_a_selection_whose_fetch_fails_only_if_it_was_fenced() 
 #[test]
 fn a_selection_does_not_answer_in_a_later_session() {
     let mut star = Star::new(1);
-    star.with(HUB, |it| it.publish(1, "k", outgoing(Value::Dead))).unwrap();
+    star.with(HUB, |it| it.publish(1, "k", outgoing(Value::Dead), Default::default())).unwrap();
     star.fetch(1, &Select::All);
     star.link(1, false);
     star.take_receivers();

@@ -162,7 +162,8 @@ impl Star {
 
     pub fn fetch(&mut self, version: u64, select: &Select) -> Arc<Slot> {
         let selection = codec::select_to_bytes(select, &Settings::default()).unwrap();
-        self.receive(1, HUB, version, Wanted::Fetch { selection, latest: false, describe: false })
+        let (latest, purpose, waits) = (false, crate::protocol::FetchPurpose::Read, true);
+        self.receive(1, HUB, version, Wanted::Fetch { selection, latest, purpose, waits })
     }
 
     pub fn abort(&mut self, step: u64) {

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 
 use crate::{
-    Attributes, Code, Counters, DeviceId, DeviceType, Error, Result, Value,
+    Attributes, Code, Counters, DType, DeviceId, DeviceType, Error, Result, Value,
     protocol::{PeerId, SendId, ServeId, Slot, TaskId, TransferId},
     value::{Form, Landing, Reading, SourceId},
 };
@@ -96,6 +96,8 @@ pub struct Placement {
     pub bulk: bool,
     /// Whether each tensor goes to the device of its source, as those that a worker sends itself do.
     pub like_source: bool,
+    /// The only dtypes that it takes, and the highest rank.
+    pub only: Option<(&'static [DType], usize)>,
 }
 
 /// Some bytes of a value. Unless they are staged, they lie on one device.

@@ -56,11 +56,17 @@ pub enum Frame<'a> {
     ToSender { transfer: TransferId },
     /// Tail: a bulk message the other way.
     ToReceiver { transfer: TransferId },
-    /// Asks for a version, or the latest. Tail: the selection.
-    Fetch { fetch: ReceiveId, name: &'a str, version: Option<u64>, describe: bool },
+    /// Asks for a version, or the latest. Unless it `waits`, one that is not there is refused. Tail: the selection.
+    Fetch {
+        fetch: ReceiveId,
+        name: &'a str,
+        version: Option<u64>,
+        purpose: FetchPurpose,
+        waits: bool,
+    },
     /// The reader no longer waits.
     Unfetch { fetch: ReceiveId },
-    /// Answers a fetch that only asked for a description. Tail: the spec.
+    /// Answers a fetch that asked for no value. Tail: the spec, which is dead but for a description.
     Description { fetch: ReceiveId, version: u64 },
     /// Fails a fetch.
     Refuse { fetch: ReceiveId, status: Status<'a> },
@@ -98,6 +104,20 @@ pub enum Frame<'a> {
     Read { serve: ServeId },
     /// No receive was there to take the stream of this value, so its source is yet to be read.
     Skipped { id: SendId },
+}
+
+/// What a [`Frame::Fetch`] asks of a publication.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FetchPurpose {
+    /// Its value. Once that is taken, the reader is done with it.
+    Read,
+    Describe,
+    /// Its value, for a reader that will come again.
+    ReadAndKeep,
+    /// To count the reader as done with it.
+    Release,
+    /// To start its lease anew.
+    Renew,
 }
 
 /// Why a worker ends a session.

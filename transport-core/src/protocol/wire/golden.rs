@@ -1,10 +1,12 @@
 //! The bytes of the protocol, as `docs/protocol.md` gives them. A change here needs a new version.
 
 use super::{
-    BulkMessage, Frame, Framing, GoodbyeReason, Marker, TransferMode, put_refusal, take_refusal,
+    BulkMessage, FetchPurpose, Frame, Framing, GoodbyeReason, Marker, TransferMode, put_refusal,
+    take_refusal,
 };
 use crate::{
-    Bundle, Code, DType, DeviceId, Endpoint, Error, Index, Key, Select, Settings, Tensor, Value,
+    Bundle, Code, DType, DeviceId, Endpoint, Error, Index, Key, MemberKey, Numbers, Plain, Select,
+    Settings, Tensor, Value,
     protocol::ids::Id,
     transport::Chunk,
     value::{Ties, codec},
@@ -48,12 +50,24 @@ fn every_frame_keeps_its_bytes() {
         (Frame::ToSender { transfer: Id::new(6) }, &[10, 6]),
         (Frame::ToReceiver { transfer: Id::new(6) }, &[11, 6]),
         (
-            Frame::Fetch { fetch: Id::new(5), name: "w", version: Some(7), describe: false },
-            b"\x0c\x05\x01w\x01\x07\x00",
+            Frame::Fetch {
+                fetch: Id::new(5),
+                name: "w",
+                version: Some(7),
+                purpose: FetchPurpose::Read,
+                waits: true,
+            },
+            b"\x0c\x05\x01w\x01\x07\x00\x01",
         ),
         (
-            Frame::Fetch { fetch: Id::new(5), name: "w", version: None, describe: true },
-            b"\x0c\x05\x01w\x00\x01",
+            Frame::Fetch {
+                fetch: Id::new(5),
+                name: "w",
+                version: None,
+                purpose: FetchPurpose::Renew,
+                waits: false,
+            },
+            b"\x0c\x05\x01w\x00\x04\x00",
         ),
         (Frame::Unfetch { fetch: Id::new(5) }, &[13, 5]),
         (Frame::Description { fetch: Id::new(5), version: 7 }, &[14, 5, 7]),
@@ -196,6 +210,30 @@ fn specs_selections_and_edges_keep_their_bytes() {
     let on_cpu = Endpoint { device: Some(DeviceId::CPU), ..plain.src().clone() };
     let placed = Key::new(on_cpu, plain.dst().clone(), "x").at(3, -1);
     assert_eq!([plain.edge(), placed.edge()], ["x\n", "x\nCPU:0;;3:-1"]);
+}
+
+#[test]
+fn plain_values_tuples_and_integer_keys_keep_their_bytes() {
+    let tuple = Plain::Numbers { items: Numbers::Ints([1, -300].into()), is_tuple: true };
+    let keys = [(MemberKey::Integer(-2), Value::Dead), (MemberKey::Name("-2"), Value::Dead)];
+    let values: [(Value, &[u8]); _] = [
+        (true.into(), &[3, 0, 1]),
+        ((-3).into(), &[3, 1, 5]),
+        (u64::MAX.into(), &[3, 2, 9, 255, 255, 255, 255, 255, 255, 255, 255, 0]),
+        (2.0.into(), &[3, 3, 0, 0, 0, 0, 0, 0, 0, 0x40]),
+        ("é".into(), &[3, 4, 2, 0xc3, 0xa9]),
+        (vec![true, false].into(), &[3, 5, 0, 2, 0, 1, 0]),
+        (tuple.into(), &[3, 5, 2, 2, 1, 1, 0, 0xd4, 0xfe]),
+        (vec![2.0].into(), &[3, 5, 5, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0x40]),
+        (Bundle::tuple([Value::Dead]).into(), &[2, 1, 2, 0, 0]),
+        (Bundle::keyed(keys).unwrap().into(), b"\x02\x02\x03\x00\x01\x03\x00\x00\x02-2\x00"),
+    ];
+    for (value, expected) in values {
+        let mut bytes = Vec::new();
+        codec::put_spec(&mut bytes, &value);
+        assert_eq!(bytes, expected, "{value:?}");
+        assert_eq!(codec::take_spec(&mut &*bytes, &Settings::default()).unwrap(), value.spec());
+    }
 }
 
 #[test]

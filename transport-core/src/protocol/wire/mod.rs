@@ -9,7 +9,7 @@ mod marker;
 
 pub use self::{
     bulk::{BulkMessage, parse_device_type, put_refusal, take_refusal},
-    frame::{Frame, GoodbyeReason, Status, TransferMode},
+    frame::{FetchPurpose, Frame, GoodbyeReason, Status, TransferMode},
     framing::{Framing, MAX_FRAME, RawFrame, mismatch},
     marker::Marker,
 };
