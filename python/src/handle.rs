@@ -24,6 +24,7 @@ use crate::{
     error::{Result, keeping_exception},
     fork::Owned,
     imported,
+    like::Like,
     notifier::Notifier,
     operation::{Operation, Outcome, abandon},
     wait,
@@ -37,6 +38,11 @@ pub(crate) enum Kind {
     Fetch,
     Describe,
     Withdraw,
+    Offer,
+    Release,
+    Renew,
+    /// The wait for a publication's end.
+    End,
 }
 
 /// The call that a handle stands for.
@@ -48,6 +54,7 @@ pub(crate) struct Call {
     pub(crate) name: Py<PyString>,
     pub(crate) step: Option<u64>,
     pub(crate) out: Option<Py<PyAny>>,
+    pub(crate) like: Option<Like>,
 }
 
 enum State {
@@ -125,7 +132,7 @@ impl Handle {
 
     #[inline]
     fn is_receive(&self) -> bool {
-        matches!(self.call.kind, Kind::Recv | Kind::Fetch)
+        matches!(self.call.kind, Kind::Recv | Kind::Fetch | Kind::Offer)
     }
 
     /// Whether it has ended. Unlike `take_if_done`, this leaves a receive able to consume nothing.
@@ -137,7 +144,7 @@ impl Handle {
 
     /// The result, once it has been taken.
     fn result(&self, py: Python<'_>) -> Result<Py<PyAny>> {
-        let (shared, Call { step, out, .. }) = (self.state.get()?, &self.call);
+        let (shared, Call { worker, step, out, like, .. }) = (self.state.get()?, &self.call);
         let state = shared.lock();
         let outcome = match &*state {
             State::Ended(result) => result.clone()?,
@@ -146,7 +153,8 @@ impl Handle {
         };
         drop(state);
         outcome.step().map(|step| self.found_step.set(step));
-        let ours = outcome.to_python(py, *step, out.as_ref().map(|out| out.bind(py)))?.unbind();
+        let out = out.as_ref().map(|out| out.bind(py));
+        let ours = outcome.to_python(worker.bind(py), *step, (out, *like))?.unbind();
         let mut state = shared.lock();
         if let State::Returned(first) = &*state {
             return Ok(first.clone_ref(py));
@@ -163,6 +171,10 @@ impl Handle {
             Kind::Fetch => ("fetch", "from"),
             Kind::Describe => ("describe", "at"),
             Kind::Withdraw => ("withdraw", "at"),
+            Kind::Offer => return format!("an offer of {:?} from any peer", name.bind(py)),
+            Kind::Release => ("release", "at"),
+            Kind::Renew => ("renew", "at"),
+            Kind::End => ("the end of", "at"),
         };
         let peer = match peer {
             Some(peer) => peer.bind(py).to_string(),

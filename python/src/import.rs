@@ -1,4 +1,4 @@
-//! Tensors, lists, dicts and `None`, as the engine's values.
+//! Tensors, plain values, lists, dicts and `None`, as the engine's values.
 //!
 //! A bundle is read twice: first its outline, against the limits, and only then its tensors.
 
@@ -6,9 +6,9 @@ use std::fmt::Debug;
 
 use pyo3::{
     prelude::*,
-    types::{PyDict, PyList, PyMapping, PyString, PyTuple},
+    types::{PyDict, PyInt, PyList, PyMapping, PyString, PyTuple},
 };
-use tensorlane::{Bundle, Code, Error, Value};
+use tensorlane::{Bundle, Code, Error, MemberKey, Plain, Value};
 
 use crate::{
     arguments::CudaStream,
@@ -17,6 +17,7 @@ use crate::{
     foreign::{self, Borrowed, Role},
     imported,
     limits::Limits,
+    plain,
     tensor::PyTensor,
 };
 
@@ -45,11 +46,28 @@ type Text<'py> = Bound<'py, PyString>;
 
 enum Node<'py> {
     Leaf(Bound<'py, PyAny>),
+    Plain(Plain),
     Bundle(Box<Outline<'py>>),
 }
 
+enum Key<'py> {
+    Name(Text<'py>),
+    Integer(i128),
+}
+
+impl Key<'_> {
+    fn get(&self) -> MemberKey<'_> {
+        match self {
+            // The reader has seen that it is valid text, and Python keeps that.
+            Self::Name(name) => MemberKey::Name(name.to_str().unwrap_or_default()),
+            Self::Integer(integer) => MemberKey::Integer(*integer),
+        }
+    }
+}
+
 struct Outline<'py> {
-    names: Option<Vec<Text<'py>>>,
+    names: Option<Vec<Key<'py>>>,
+    is_tuple: bool,
     members: Vec<Node<'py>>,
     metadata: Vec<(Text<'py>, Text<'py>)>,
 }
@@ -82,14 +100,30 @@ struct Reader<'a> {
     members: usize,
     entries: usize,
     text: usize,
+    plain: plain::Reader,
 }
 
 impl Reader<'_> {
     fn node<'py>(&mut self, object: Bound<'py, PyAny>, depth: usize) -> Result<Node<'py>> {
+        if let Some(plain) = self.plain.scalar(&object)? {
+            return Ok(Node::Plain(plain));
+        }
         match Form::of(&object)? {
             Form::Leaf => Ok(Node::Leaf(object)),
-            form => Ok(Node::Bundle(Box::new(self.outline(&object, form, depth)?))),
+            form => self.container(&object, form, depth),
         }
+    }
+
+    fn container<'py>(
+        &mut self,
+        object: &Bound<'py, PyAny>,
+        form: Form,
+        depth: usize,
+    ) -> Result<Node<'py>> {
+        Ok(match self.plain.numbers(object)? {
+            Some(numbers) => Node::Plain(numbers),
+            None => Node::Bundle(Box::new(self.outline(object, form, depth)?)),
+        })
     }
 
     fn outline<'py>(
@@ -109,17 +143,23 @@ impl Reader<'_> {
                 return Ok(());
             };
             let (name, member): (Bound<'_, PyAny>, _) = item.extract()?;
-            let Ok(name) = name.cast::<PyString>() else {
-                return invalid(format!("a member's name must be a str, not {}", type_name(&name)));
-            };
-            limits.text.add(&mut self.text, limits.name.text(name)?.len())?;
-            names.push(name.clone());
+            names.push(if let Ok(name) = name.cast::<PyString>() {
+                limits.text.add(&mut self.text, limits.name.text(name)?.len())?;
+                Key::Name(name.clone())
+            } else if name.is_exact_instance_of::<PyInt>() {
+                Key::Integer(
+                    name.extract()
+                        .map_err(|it| in_argument(name.py(), "a key past 128 bits", it))?,
+                )
+            } else {
+                return invalid(format!("a key must be a str or an int, not {}", type_name(&name)));
+            });
             objects.push(member);
             Ok(())
         })?;
         let node = |(at, it)| self.node(it, depth + 1).map_err(|it| within(it, &names, at));
         let members = objects.into_iter().enumerate().map(node).collect::<Result<_>>()?;
-        Ok(Outline { names, members, metadata })
+        Ok(Outline { names, is_tuple: object.is_instance_of::<PyTuple>(), members, metadata })
     }
 
     /// The metadata of a container, which is refused if it means anything more.
@@ -147,8 +187,8 @@ impl Reader<'_> {
 }
 
 /// Names the member that a fault is about. A limit is about the whole value.
-fn within(fault: Fault, names: &Option<Vec<Text<'_>>>, at: usize) -> Fault {
-    let name = names.as_ref().map(|names| names[at].to_string_lossy());
+fn within(fault: Fault, names: &Option<Vec<Key<'_>>>, at: usize) -> Fault {
+    let name = names.as_ref().map(|names| names[at].get());
     let label: &dyn Debug = name.as_ref().map_or(&at, |name| name);
     match &fault {
         Fault::Engine(error) if error.code() == Code::ResourceExhausted => fault,
@@ -167,11 +207,23 @@ impl Import<'_> {
     #[inline]
     fn value(&mut self, object: &Bound<'_, PyAny>) -> Result<Value> {
         match Form::of(object)? {
-            Form::Leaf => self.leaf(object),
+            Form::Leaf => match plain::Reader::default().scalar(object)? {
+                Some(plain) => Ok(plain.into()),
+                None => self.leaf(object),
+            },
             form => {
-                let mut reader = Reader { limits: self.limits, members: 0, entries: 0, text: 0 };
-                self.bundle(&reader.outline(object, form, 0)?)
+                let (limits, plain) = (self.limits, plain::Reader::default());
+                let mut reader = Reader { limits, members: 0, entries: 0, text: 0, plain };
+                self.node(&reader.container(object, form, 0)?)
             }
+        }
+    }
+
+    fn node(&mut self, node: &Node<'_>) -> Result<Value> {
+        match node {
+            Node::Leaf(object) => self.leaf(object),
+            Node::Plain(plain) => Ok(plain.clone().into()),
+            Node::Bundle(outline) => self.bundle(outline),
         }
     }
 
@@ -194,20 +246,18 @@ impl Import<'_> {
         Ok(tensor.into())
     }
 
-    fn bundle(&mut self, Outline { names, members, metadata }: &Outline<'_>) -> Result<Value> {
-        let member = |(at, node): (usize, &Node<'_>)| {
-            let value = match node {
-                Node::Leaf(object) => self.leaf(object),
-                Node::Bundle(outline) => self.bundle(outline),
-            };
-            value.map_err(|fault| within(fault, names, at))
-        };
+    fn bundle(
+        &mut self,
+        Outline { names, is_tuple, members, metadata }: &Outline<'_>,
+    ) -> Result<Value> {
+        let member = |(at, node)| self.node(node).map_err(|fault| within(fault, names, at));
         let members = members.iter().enumerate().map(member).collect::<Result<Vec<_>>>()?;
-        // The reader has seen that each is valid text, so nothing is lost.
         let bundle = match names {
-            Some(names) => Bundle::map(names.iter().map(|it| it.to_string_lossy()).zip(members))?,
+            Some(names) => Bundle::keyed(names.iter().map(Key::get).zip(members))?,
+            None if *is_tuple => Bundle::tuple(members),
             None => Bundle::list(members),
         };
+        // The reader has seen that each is valid text, so nothing is lost.
         let entries = metadata.iter().map(|it| (it.0.to_string_lossy(), it.1.to_string_lossy()));
         Ok(bundle.with_metadata(entries).into())
     }
@@ -216,5 +266,5 @@ impl Import<'_> {
 #[cold]
 fn not_a_value(object: &Bound<'_, PyAny>) -> Error {
     Error::invalid(format!("{} is not a value", type_name(object)))
-        .with_remedy("give an array with DLPack or the buffer protocol, a list, a dict or None")
+        .with_remedy("give an array with DLPack or the buffer protocol, a number, a string, a list, a tuple, a dict or None")
 }

@@ -25,11 +25,14 @@ mod foreign;
 mod fork;
 mod handle;
 mod import;
+mod like;
 mod limits;
 mod live_workers;
 mod logs;
 mod notifier;
+mod offer;
 mod operation;
+mod plain;
 mod pool;
 mod publication;
 mod resolver;
@@ -75,8 +78,10 @@ mod _native {
         live_workers::close_all,
         logs::take_records,
         notifier::Notifier,
+        offer::Offer,
         publication::Publication,
         run_command,
+        setup::derive_key,
         tensor::{PyTensor, empty, pages},
         weights::{Publisher, Subscriber},
         worker::Worker,

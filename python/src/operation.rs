@@ -1,11 +1,16 @@
 //! Operations of every kind behind one trait, and their results as Python objects.
 
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
-use pyo3::prelude::*;
-use tensorlane::{Spec, Value, WorkerName};
+use pyo3::{prelude::*, types::PyString};
+use tensorlane::{Ending, Spec, Value, WorkerName};
 
-use crate::{error::Result, imported, value, wait};
+use crate::{
+    error::Result, imported, like::Like, offer::Offer, publication, value, wait, worker::Worker,
+};
 
 /// What an operation yields.
 #[derive(Clone)]
@@ -16,6 +21,8 @@ pub(crate) enum Outcome {
     Latest(u64, Value),
     /// With the step, if it was not asked for.
     Described(Option<u64>, Spec),
+    Offered(Arc<tensorlane::Offer>),
+    Ended(Ending),
 }
 
 macro_rules! outcomes {
@@ -36,6 +43,7 @@ outcomes! {
     (u64, Value): (step, value) => Self::Latest(step, value),
     Spec: spec => Self::Described(None, spec),
     (u64, Spec): (step, spec) => Self::Described(Some(step), spec),
+    tensorlane::Offer: offer => Self::Offered(Arc::new(offer)),
 }
 
 impl Outcome {
@@ -47,17 +55,18 @@ impl Outcome {
         }
     }
 
-    /// What the call returns, given the `step` and the `out` that it was made with.
+    /// What the call returns, given what it was made with.
     #[inline]
     pub(crate) fn to_python<'py>(
         &self,
-        py: Python<'py>,
+        worker: &Bound<'py, Worker>,
         step: Option<u64>,
-        out: Option<&Bound<'py, PyAny>>,
+        (out, like): (Option<&Bound<'py, PyAny>>, Option<Like>),
     ) -> Result<Bound<'py, PyAny>> {
+        let py = worker.py();
         let received = |value| match out {
             Some(out) => value::filled(value, out),
-            None => value::to_python(py, value),
+            None => value::to_python(py, value, like),
         };
         match self {
             Self::Done => Ok(py.None().into_bound(py)),
@@ -65,6 +74,10 @@ impl Outcome {
             Self::FromPeer(peer, value) => {
                 Ok((peer.to_string(), received(value)?).into_pyobject(py)?.into_any())
             }
+            Self::Offered(offer) => {
+                Ok(Bound::new(py, Offer::new(offer.clone(), worker))?.into_any())
+            }
+            Self::Ended(ending) => Ok(PyString::new(py, publication::word_for(*ending)).into_any()),
             Self::Described(latest, spec) => {
                 let fields = (latest.or(step), value::spec_to_python(py, spec)?, spec.nbytes());
                 Ok(imported!(py, "_values", "Description")?.call1(fields)?)

@@ -107,3 +107,9 @@ pub(crate) fn names(transports: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
         Err(_) => transports.extract(),
     }
 }
+
+/// A key for `purpose`, from the secret in `TENSORLANE_SECRET` as a worker reads it.
+#[pyfunction]
+pub(crate) fn derive_key(purpose: &str) -> Result<Option<[u8; 32]>> {
+    Ok(tensorlane::Secret::from_environment()?.map(|secret| secret.derive(purpose)))
+}

@@ -10,7 +10,7 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyString},
 };
-use tensorlane::{Code, Error, Settings};
+use tensorlane::{Code, Error, PublishOptions, Settings};
 
 use crate::{
     arguments::{CudaStream, Seconds, Step, Version},
@@ -21,9 +21,10 @@ use crate::{
     fork::Owned,
     handle::{Call, Handle, Kind},
     import,
+    like::Like,
     limits::Limits,
     live_workers, logs,
-    publication::Publication,
+    publication::{Publication, Readers},
     setup,
     tensor::PyTensor,
     transfer::{Mode, Request, Target},
@@ -121,7 +122,9 @@ impl Worker {
 
     /// Starts to deliver `value` to one receive of `name` at `peer`, and returns a handle at once.
     ///
-    /// A value is anything with DLPack or the buffer protocol, a list or dict of values, or `None`.
+    /// A value is anything with DLPack or the buffer protocol, a number, a string, a list, tuple or
+    /// dict of values, or `None`.
+    ///
     /// Leave it unchanged until the handle is done, which is when a receive has taken it. After
     /// `timeout` seconds the delivery fails. CUDA memory is read after the work now on `stream`,
     /// which defaults to its framework's current one.
@@ -148,7 +151,15 @@ impl Worker {
             delivery = delivery.timeout(timeout);
         }
         let (worker, peer, name) = (slf.unbind(), Some(peer.unbind()), name.unbind());
-        let call = Call { kind: Kind::Send, worker, peer, name, step: Some(step.0), out: None };
+        let call = Call {
+            kind: Kind::Send,
+            worker,
+            peer,
+            name,
+            step: Some(step.0),
+            out: None,
+            like: None,
+        };
         Ok(Handle::new(delivery, call))
     }
 
@@ -156,10 +167,12 @@ impl Worker {
     ///
     /// It fills and returns `out`, which must have the value's structure, dtypes and shapes.
     /// Without one it returns that structure of new `Tensor`s on `device`; with `mapped`, of
-    /// read-only views of the sender's memory. A dead value is `None`. A receive that ends by
-    /// `timeout`, Ctrl-C or a mismatched `out` consumes nothing.
+    /// read-only views of the sender's memory; with `like`, of the tensors of "torch", "numpy" or
+    /// "jax". A dead value is `None`. A receive that ends by `timeout`,
+    /// Ctrl-C or a mismatched `out` consumes nothing.
     #[pyo3(signature = (
-        peer, name, step=Step(0), out=None, device=None, timeout=None, *, stream=None, mapped=false
+        peer, name, step=Step(0), out=None, device=None, timeout=None, *, like=None,
+        stream=None, mapped=false
     ))]
     fn recv<'py>(
         slf: &Bound<'py, Self>,
@@ -169,17 +182,19 @@ impl Worker {
         out: Option<&Bound<'py, PyAny>>,
         device: Option<Device>,
         timeout: Option<Seconds>,
+        like: Option<Like>,
         stream: Option<CudaStream>,
         mapped: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let target = Target { select: None, out, device, stream, mapped };
+        let target = Target { out, device, like, stream, mapped, ..Target::default() };
         let (kind, peer, step) = (Kind::Recv, Some(peer), Some(step.0));
         Request { kind, worker: slf, peer, name, step, timeout, target }.run(Mode::Block)
     }
 
     /// Like `recv`, but returns a handle at once. Keep the handle: dropping it cancels.
     #[pyo3(signature = (
-        peer, name, step=Step(0), out=None, device=None, timeout=None, *, stream=None, mapped=false
+        peer, name, step=Step(0), out=None, device=None, timeout=None, *, like=None,
+        stream=None, mapped=false
     ))]
     fn start_recv<'py>(
         slf: &Bound<'py, Self>,
@@ -189,17 +204,19 @@ impl Worker {
         out: Option<&Bound<'py, PyAny>>,
         device: Option<Device>,
         timeout: Option<Seconds>,
+        like: Option<Like>,
         stream: Option<CudaStream>,
         mapped: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let target = Target { select: None, out, device, stream, mapped };
+        let target = Target { out, device, like, stream, mapped, ..Target::default() };
         let (kind, peer, step) = (Kind::Recv, Some(peer), Some(step.0));
         Request { kind, worker: slf, peer, name, step, timeout, target }.run(Mode::Start)
     }
 
     /// Like `recv`, from whichever peer sends `name`. Returns that peer's name and the value.
     #[pyo3(signature = (
-        name, step=Step(0), out=None, device=None, timeout=None, *, stream=None, mapped=false
+        name, step=Step(0), out=None, device=None, timeout=None, *, like=None,
+        stream=None, mapped=false
     ))]
     fn recv_any<'py>(
         slf: &Bound<'py, Self>,
@@ -208,17 +225,19 @@ impl Worker {
         out: Option<&Bound<'py, PyAny>>,
         device: Option<Device>,
         timeout: Option<Seconds>,
+        like: Option<Like>,
         stream: Option<CudaStream>,
         mapped: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let target = Target { select: None, out, device, stream, mapped };
+        let target = Target { out, device, like, stream, mapped, ..Target::default() };
         let (kind, step) = (Kind::Recv, Some(step.0));
         Request { kind, worker: slf, peer: None, name, step, timeout, target }.run(Mode::Block)
     }
 
     /// Like `recv_any`, but returns a handle at once. Keep the handle: dropping it cancels.
     #[pyo3(signature = (
-        name, step=Step(0), out=None, device=None, timeout=None, *, stream=None, mapped=false
+        name, step=Step(0), out=None, device=None, timeout=None, *, like=None,
+        stream=None, mapped=false
     ))]
     fn start_recv_any<'py>(
         slf: &Bound<'py, Self>,
@@ -227,40 +246,58 @@ impl Worker {
         out: Option<&Bound<'py, PyAny>>,
         device: Option<Device>,
         timeout: Option<Seconds>,
+        like: Option<Like>,
         stream: Option<CudaStream>,
         mapped: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let target = Target { select: None, out, device, stream, mapped };
+        let target = Target { out, device, like, stream, mapped, ..Target::default() };
         let (kind, step) = (Kind::Recv, Some(step.0));
         Request { kind, worker: slf, peer: None, name, step, timeout, target }.run(Mode::Start)
     }
 
+    fn _start_offer<'py>(
+        slf: &Bound<'py, Self>,
+        prefix: &Bound<'py, PyString>,
+        timeout: Option<Seconds>,
+    ) -> Result<Bound<'py, PyAny>> {
+        let (kind, step, target) = (Kind::Offer, Some(0), Target::default());
+        Request { kind, worker: slf, peer: None, name: prefix, step, timeout, target }
+            .run(Mode::Start)
+    }
+
     /// Lets any number of readers `fetch` `value`, with `step` as its version.
     ///
-    /// Leave it unchanged until it has been withdrawn. A version can be published only once.
-    #[pyo3(signature = (name, value, step=Step(0), *, stream=None))]
+    /// Leave it unchanged until the publication has ended. It ends by itself once `readers`, a number
+    /// of workers or their names, have fetched or released it, or `lease` seconds after it was last
+    /// renewed. A version can be published only once.
+    #[pyo3(signature = (name, value, step=Step(0), *, readers=None, lease=None, stream=None))]
     fn publish(
         slf: Bound<'_, Self>,
         name: Bound<'_, PyString>,
         value: &Bound<'_, PyAny>,
         step: Step,
+        readers: Option<Readers>,
+        lease: Option<Seconds>,
         stream: Option<CudaStream>,
     ) -> Result<Publication> {
         let (_release, engine) = (ReleaseOnDrop, slf.get().in_step(step.0)?);
         let limits = &slf.get().limits;
         let (key, value) = (limits.name.text(&name)?, import::source(value, limits, stream)?);
-        let publication = engine.publish(key, value)?;
-        Ok(Publication::new(publication, slf.unbind(), name.unbind(), step.0))
+        let mut options = PublishOptions::default();
+        (options.readers, options.lease) = (readers.map(|it| it.0), lease.map(|it| it.0));
+        let publication = engine.publish_with(key, value, options)?;
+        Publication::new(publication, slf.unbind(), name.unbind(), step.0)
     }
 
     /// Blocks for all or part of version `step` of what `peer` publishes as `name`.
     ///
-    /// `step` may be `LATEST`. A version that is yet to come is waited for, and a withdrawn one is
-    /// `NotFound`. `select` is an index expression, or a dict from the wanted members' names to one
-    /// each. The other arguments are those of `recv`.
+    /// `step` may be `LATEST`. A version that is yet to come is waited for, or with `wait=False` is
+    /// `NotFound`, as a withdrawn one is. `select` is an index expression, or a dict from the wanted
+    /// members' names to one each. With `release=False`, this worker does not count as one of the
+    /// publication's `readers` yet. The other arguments are those of `recv`.
     #[pyo3(signature = (
         peer, name, step=Version(Some(0)), select=None, out=None, device=None, timeout=None, *,
-        stream=None, mapped=false
+        wait=true, release=true, like=None, stream=None, mapped=false
     ))]
     fn fetch<'py>(
         slf: &Bound<'py, Self>,
@@ -271,10 +308,14 @@ impl Worker {
         out: Option<&Bound<'py, PyAny>>,
         device: Option<Device>,
         timeout: Option<Seconds>,
+        wait: bool,
+        release: bool,
+        like: Option<Like>,
         stream: Option<CudaStream>,
         mapped: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let target = Target { select, out, device, stream, mapped };
+        let (no_wait, no_release) = (!wait, !release);
+        let target = Target { select, out, device, like, stream, mapped, no_wait, no_release };
         let (kind, peer, step) = (Kind::Fetch, Some(peer), step.0);
         Request { kind, worker: slf, peer, name, step, timeout, target }.run(Mode::Block)
     }
@@ -282,7 +323,7 @@ impl Worker {
     /// Like `fetch`, but returns a handle at once. Keep the handle: dropping it cancels.
     #[pyo3(signature = (
         peer, name, step=Version(Some(0)), select=None, out=None, device=None, timeout=None, *,
-        stream=None, mapped=false
+        wait=true, release=true, like=None, stream=None, mapped=false
     ))]
     fn start_fetch<'py>(
         slf: &Bound<'py, Self>,
@@ -293,16 +334,20 @@ impl Worker {
         out: Option<&Bound<'py, PyAny>>,
         device: Option<Device>,
         timeout: Option<Seconds>,
+        wait: bool,
+        release: bool,
+        like: Option<Like>,
         stream: Option<CudaStream>,
         mapped: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let target = Target { select, out, device, stream, mapped };
+        let (no_wait, no_release) = (!wait, !release);
+        let target = Target { select, out, device, like, stream, mapped, no_wait, no_release };
         let (kind, peer, step) = (Kind::Fetch, Some(peer), step.0);
         Request { kind, worker: slf, peer, name, step, timeout, target }.run(Mode::Start)
     }
 
     /// Blocks for the `Description` of what `fetch` would return, without its bytes.
-    #[pyo3(signature = (peer, name, step=Version(Some(0)), select=None, timeout=None))]
+    #[pyo3(signature = (peer, name, step=Version(Some(0)), select=None, timeout=None, *, wait=true))]
     fn describe<'py>(
         slf: &Bound<'py, Self>,
         peer: &Bound<'py, PyString>,
@@ -310,14 +355,16 @@ impl Worker {
         step: Version,
         select: Option<&Bound<'py, PyAny>>,
         timeout: Option<Seconds>,
+        wait: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let (kind, target) = (Kind::Describe, Target { select, ..Target::default() });
+        let (kind, target) =
+            (Kind::Describe, Target { select, no_wait: !wait, ..Target::default() });
         Request { kind, worker: slf, peer: Some(peer), name, step: step.0, timeout, target }
             .run(Mode::Block)
     }
 
     /// Like `describe`, but returns a handle at once.
-    #[pyo3(signature = (peer, name, step=Version(Some(0)), select=None, timeout=None))]
+    #[pyo3(signature = (peer, name, step=Version(Some(0)), select=None, timeout=None, *, wait=true))]
     fn start_describe<'py>(
         slf: &Bound<'py, Self>,
         peer: &Bound<'py, PyString>,
@@ -325,9 +372,44 @@ impl Worker {
         step: Version,
         select: Option<&Bound<'py, PyAny>>,
         timeout: Option<Seconds>,
+        wait: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let (kind, target) = (Kind::Describe, Target { select, ..Target::default() });
+        let (kind, target) =
+            (Kind::Describe, Target { select, no_wait: !wait, ..Target::default() });
         Request { kind, worker: slf, peer: Some(peer), name, step: step.0, timeout, target }
+            .run(Mode::Start)
+    }
+
+    /// Counts this worker as one of the `readers` of a publication, without fetching it.
+    ///
+    /// It returns a handle at once, which may be dropped. Like a fetch, it waits for a version that
+    /// is yet to come, unless `wait=False`.
+    #[pyo3(signature = (peer, name, step=Step(0), timeout=None, *, wait=true))]
+    fn release<'py>(
+        slf: &Bound<'py, Self>,
+        peer: &Bound<'py, PyString>,
+        name: &Bound<'py, PyString>,
+        step: Step,
+        timeout: Option<Seconds>,
+        wait: bool,
+    ) -> Result<Bound<'py, PyAny>> {
+        let (kind, target) = (Kind::Release, Target { no_wait: !wait, ..Target::default() });
+        Request { kind, worker: slf, peer: Some(peer), name, step: Some(step.0), timeout, target }
+            .run(Mode::Start)
+    }
+
+    /// Like `release`, but has the publication's `lease` run anew. One that has ended is `NotFound`.
+    #[pyo3(signature = (peer, name, step=Step(0), timeout=None, *, wait=true))]
+    fn renew<'py>(
+        slf: &Bound<'py, Self>,
+        peer: &Bound<'py, PyString>,
+        name: &Bound<'py, PyString>,
+        step: Step,
+        timeout: Option<Seconds>,
+        wait: bool,
+    ) -> Result<Bound<'py, PyAny>> {
+        let (kind, target) = (Kind::Renew, Target { no_wait: !wait, ..Target::default() });
+        Request { kind, worker: slf, peer: Some(peer), name, step: Some(step.0), timeout, target }
             .run(Mode::Start)
     }
 
@@ -395,6 +477,11 @@ impl Worker {
             (kind, it.peer.map(|peer| peer.to_string()), it.name, it.step, it.nbytes)
         };
         Ok(self.engine.get()?.pending().into_iter().map(row).collect())
+    }
+
+    /// Unlike `closed`, this is false in a forked child.
+    fn _is_closing(&self) -> bool {
+        self.closed.load(Relaxed)
     }
 
     fn _close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {

@@ -8,7 +8,8 @@
 array([0, 1, 2])
 
 `tensorlane.weights` keeps readers up to date with a sharded trainer. `tensorlane.torch` is a
-backend for torch.distributed, and `tensorlane.ray` a transport for Ray.
+backend for torch.distributed, `tensorlane.ray` a transport for Ray, and `tensorlane.vllm` moves
+KV caches and weights in vLLM.
 """
 
 from ._errors import (
@@ -26,7 +27,8 @@ from ._errors import (
     Unauthenticated,
     Unavailable,
 )
-from ._native import Handle, Publication, Tensor, __version__, empty, pages
+from ._inbox import Inbox
+from ._native import Handle, Offer, Publication, Tensor, __version__, empty, pages
 from ._values import LATEST, Bundle, Description, TensorSpec
 from ._worker import PendingKey, Route, Stats, Worker
 
@@ -43,8 +45,10 @@ __all__ = [
     "Error",
     "FailedPrecondition",
     "Handle",
+    "Inbox",
     "InvalidArgument",
     "NotFound",
+    "Offer",
     "PendingKey",
     "Publication",
     "ResourceExhausted",
@@ -61,6 +65,6 @@ __all__ = [
 ]
 
 # Tracebacks and `help` show the names that callers use.
-for _public in (*Error.__subclasses__(), Error, Code, Bundle, Worker):
+for _public in (*Error.__subclasses__(), Error, Code, Bundle, Inbox, Worker):
     _public.__module__ = __name__
 del _public

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from . import Error, Worker
@@ -10,6 +11,7 @@ from . import Error, Worker
 # How long a peer's port must refuse. A worker that was connected to it reports the loss first.
 _REFUSAL_GRACE = 0.5
 _PROBE_LIMIT = 1
+_MAX_PEERS = 1 << 16
 
 
 class Directory:
@@ -26,6 +28,12 @@ class Directory:
         self._refused_since: dict[str, float] = {}
         arguments = {"resolver": self._resolve, **arguments}
         self.worker = Worker(name, **arguments)
+
+    def learn(self, addresses: Mapping[str, str]) -> None:
+        """Adds these peers. Past a limit, those that were added first are forgotten."""
+        self.addresses.update(addresses)
+        while len(self.addresses) > _MAX_PEERS:
+            self.forget(next(iter(self.addresses)))
 
     def forget(self, peer: str) -> None:
         """Drops all that is known of a peer whose name will not come back."""

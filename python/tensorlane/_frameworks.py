@@ -1,10 +1,12 @@
 """What the native module needs to know about NumPy, PyTorch, JAX and CuPy.
 
-A framework is never imported for this: one that the program has not imported has no arrays.
+Only `like=` imports a framework: one that the program has not imported has no arrays.
 """
 
+import contextlib
 import functools
 import gc
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ _CUDA_MEMORY = (2, 13)  # DLPack's device types: on the device, and managed
 _LEGACY_STREAM = 1
 # DLPack before 1.0 has no read-only flag, and these export their immutable arrays through it.
 _IMMUTABLE = {"jax", "jaxlib", "tensorflow"}
+_WIDE = {"int64", "uint64", "float64", "complex128"}
 _PLAIN = {"builtins", "array", "mmap", "jaxlib", "tensorlane"}
 
 
@@ -147,6 +150,28 @@ def dtype_name(dtype: Any) -> str:
     if numpy is None or dtype is None or not numpy.dtype(dtype).isnative:
         raise TypeError(f"{dtype!r} is not a little-endian dtype or the name of one")
     return str(numpy.dtype(dtype).name)
+
+
+def converter(framework: str) -> Callable[[Any], Any]:
+    """What makes a framework's own tensor over the memory of a `Tensor`."""
+    module = importlib.import_module(framework)
+
+    def to_jax(tensor: Any) -> Any:
+        # Or JAX would cut 64-bit types down to 32 bits.
+        with module.enable_x64() if tensor.dtype in _WIDE else contextlib.nullcontext():
+            return module.numpy.from_dlpack(tensor)
+
+    convert: Callable[[Any], Any] = module.asarray if framework == "numpy" else to_jax
+    return module.from_dlpack if framework == "torch" else convert
+
+
+def takes(convert: Callable[[Any], Any], sample: Any) -> bool:
+    """Whether a framework has the dtype of this `Tensor`."""
+    try:
+        convert(sample)
+    except (BufferError, RuntimeError, TypeError, ValueError, AttributeError):
+        return False
+    return True
 
 
 def to_numpy(bits: Any, name: str, dtype: Any, copy: bool | None) -> Any:

@@ -5,6 +5,7 @@ Each check returns the reason for refusing an object and a remedy, or None.
 
 import collections
 import contextlib
+import enum
 import functools
 import sys
 import types
@@ -89,6 +90,13 @@ def of_unshared_tensor(tensor: Any) -> Refusal:
             reason = f"the tensor's storage has been freed or shrunk, to {held} of {needed} bytes"
             return reason, "if FSDP has sharded it, unshard it first"
     return None
+
+
+def of_scalar(scalar: Any) -> Refusal:
+    """Checks an instance of a subclass of int, float or str."""
+    if isinstance(scalar, enum.Enum):
+        return f"a member of {type(scalar).__name__} would lose its type", "give its `value`"
+    return _losing(scalar, _state(scalar), "give a plain int, float or str")
 
 
 def of_container(container: Any) -> Refusal:

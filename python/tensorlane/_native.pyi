@@ -13,12 +13,15 @@ class _DLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
 _Array: TypeAlias = _DLPack | Buffer
-_Value: TypeAlias = _Array | Bundle | Sequence[Any] | Mapping[str, Any] | None
+_Value: TypeAlias = _Array | Bundle | Sequence[Any] | Mapping[Any, Any] | float | None
+_Like: TypeAlias = Literal["torch", "numpy", "jax"]
+_Ending: TypeAlias = Literal["read", "expired", "withdrawn"]
 _Kind: TypeAlias = Literal["send", "recv", "fetch", "published", "unclaimed"]
 
 __all__ = [
     "Handle",
     "Notifier",
+    "Offer",
     "Publication",
     "Publisher",
     "Subscriber",
@@ -26,6 +29,7 @@ __all__ = [
     "Worker",
     "__version__",
     "close_all",
+    "derive_key",
     "empty",
     "pages",
     "run_command",
@@ -89,11 +93,41 @@ class Handle(Coroutine[Any, Any, _T_co]):
     def _watch(self, notifier: Notifier, token: int) -> bool: ...
 
 @final
+class Offer:
+    @property
+    def peer(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def structure(self) -> Any: ...
+    @property
+    def nbytes(self) -> int: ...
+    def accept(
+        self,
+        out: _Value = None,
+        device: object = None,
+        timeout: float | None = None,
+        *,
+        like: _Like | None = None,
+        stream: object = None,
+        mapped: bool = False,
+    ) -> Handle[Any]: ...
+    def reject(self, reason: str = "no reason was given") -> None: ...
+    def close(self) -> None: ...
+
+@final
 class Publication:
     @property
     def name(self) -> str: ...
     @property
     def step(self) -> int: ...
+    @property
+    def ended(self) -> _Ending | None: ...
+    def wait(self, timeout: float | None = None) -> _Ending: ...
+    def start_wait(self) -> Handle[_Ending]: ...
+    def renew(self, lease: float | None = None) -> None: ...
     def withdraw(self, timeout: float | None = None) -> None: ...
     def start_withdraw(self, timeout: float | None = None) -> Handle[None]: ...
     def __enter__(self) -> Self: ...
@@ -131,6 +165,7 @@ class Worker:
         device: object = None,
         timeout: float | None = None,
         *,
+        like: _Like | None = None,
         stream: object = None,
         mapped: bool = False,
     ) -> Any: ...
@@ -143,6 +178,7 @@ class Worker:
         device: object = None,
         timeout: float | None = None,
         *,
+        like: _Like | None = None,
         stream: object = None,
         mapped: bool = False,
     ) -> Handle[Any]: ...
@@ -154,6 +190,7 @@ class Worker:
         device: object = None,
         timeout: float | None = None,
         *,
+        like: _Like | None = None,
         stream: object = None,
         mapped: bool = False,
     ) -> tuple[str, Any]: ...
@@ -165,11 +202,12 @@ class Worker:
         device: object = None,
         timeout: float | None = None,
         *,
+        like: _Like | None = None,
         stream: object = None,
         mapped: bool = False,
     ) -> Handle[tuple[str, Any]]: ...
     def publish(
-        self, name: str, value: _Value, step: int = ..., *, stream: object = None
+        self, name: str, value: _Value, step: int = ..., *, readers: int | Iterable[str] | None = None, lease: float | None = None, stream: object = None
     ) -> Publication: ...
     def fetch(
         self,
@@ -181,6 +219,9 @@ class Worker:
         device: object = None,
         timeout: float | None = None,
         *,
+        wait: bool = True,
+        release: bool = True,
+        like: _Like | None = None,
         stream: object = None,
         mapped: bool = False,
     ) -> Any: ...
@@ -194,6 +235,9 @@ class Worker:
         device: object = None,
         timeout: float | None = None,
         *,
+        wait: bool = True,
+        release: bool = True,
+        like: _Like | None = None,
         stream: object = None,
         mapped: bool = False,
     ) -> Handle[Any]: ...
@@ -204,6 +248,8 @@ class Worker:
         step: int | Latest = ...,
         select: object = None,
         timeout: float | None = None,
+        *,
+        wait: bool = True,
     ) -> Description: ...
     def start_describe(
         self,
@@ -212,7 +258,11 @@ class Worker:
         step: int | Latest = ...,
         select: object = None,
         timeout: float | None = None,
+        *,
+        wait: bool = True,
     ) -> Handle[Description]: ...
+    def release(self, peer: str, name: str, step: int = ..., timeout: float | None = None, *, wait: bool = True) -> Handle[None]: ...
+    def renew(self, peer: str, name: str, step: int = ..., timeout: float | None = None, *, wait: bool = True) -> Handle[None]: ...
     def register(self, pool: _Array) -> Tensor: ...
     def abort(self, step: int, message: str = "the step was aborted") -> None: ...
     def end_step(self, step: int) -> None: ...
@@ -221,6 +271,8 @@ class Worker:
     ) -> tuple[str, str, bool, str | None, list[tuple[str, str]]]: ...
     def _stats(self) -> list[tuple[str, str, int, int, int, int, int, int, int, int, int, int]]: ...
     def _pending(self) -> list[tuple[_Kind, str | None, str, int, int | None]]: ...
+    def _start_offer(self, prefix: str, timeout: float | None) -> Handle[Offer]: ...
+    def _is_closing(self) -> bool: ...
     def _close(self, timeout: float | None) -> None: ...
 
 @final
@@ -230,6 +282,7 @@ class Notifier:
     def take(self) -> list[int]: ...
 
 def wait_for_deferred() -> None: ...
+def derive_key(purpose: str) -> bytes | None: ...
 def take_records() -> list[tuple[int, str]]: ...
 def close_all(timeout: float | None = None) -> None: ...
 def run_command(launcher: Sequence[str], arguments: Sequence[str]) -> int: ...

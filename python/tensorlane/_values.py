@@ -36,7 +36,7 @@ class Bundle:
     metadata: dict[str, str]
 
     def __new__(
-        cls, members: Sequence[Any] | Mapping[str, Any], metadata: Mapping[str, str] | None = None
+        cls, members: Sequence[Any] | Mapping[Any, Any], metadata: Mapping[str, str] | None = None
     ) -> "Bundle":
         if isinstance(members, Mapping):
             return dict.__new__(_Map)
@@ -45,7 +45,7 @@ class Bundle:
         raise InvalidArgument(f"members are a list or a dict, not a {type(members).__name__}")
 
     def __init__(
-        self, members: Sequence[Any] | Mapping[str, Any], metadata: Mapping[str, str] | None = None
+        self, members: Sequence[Any] | Mapping[Any, Any], metadata: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(members)  # type: ignore[call-arg]
         self.metadata = dict(metadata or {})
@@ -71,7 +71,7 @@ class Bundle:
         def __len__(self) -> int: ...
 
 
-class _Map(Bundle, dict[str, Any]):
+class _Map(Bundle, dict[Any, Any]):
     pass
 
 
@@ -152,6 +152,6 @@ class Description:
     step: int
     """The version."""
     structure: Any
-    """The value's lists, dicts and metadata, with a `TensorSpec` for each tensor."""
+    """The value's lists, dicts, metadata and plain values, with a `TensorSpec` for each tensor."""
     nbytes: int
     """The bytes of all its tensors."""

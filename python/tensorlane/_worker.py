@@ -13,6 +13,7 @@ from typing import Literal, NoReturn, Self, TypedDict, Unpack
 
 from . import _native, _process
 from ._closers import Closers
+from ._inbox import Inbox
 
 
 class Settings(TypedDict, total=False):
@@ -176,6 +177,14 @@ class Worker(_native.Worker):
         held, self._resolver = self._resolver, None
         if held:
             held[1].find = lambda: None
+
+    def incoming(self, prefix: str = "", timeout: float | None = None) -> Inbox:
+        """The `Offer`s of values whose names begin with `prefix`, from any peer and in any step.
+
+        Use it in `for` or `async for`, which end when the worker closes. Senders take turns. A wait
+        of more than `timeout` seconds for the next offer raises `DeadlineExceeded`.
+        """
+        return Inbox(self, prefix, timeout)
 
     def route(self, peer: str, src: object = "cpu", dst: object = "cpu") -> Route:
         """How values go from device `src` here to `dst` at `peer`. It connects, if need be."""

@@ -18,7 +18,7 @@ from ray._private import ray_constants
 from ray.experimental import internal_kv
 from ray.experimental.rdt import tensor_transport_manager as rdt
 
-from .. import LATEST, Cancelled, Error, Handle, InvalidArgument, Publication, Unavailable, Worker
+from .. import LATEST, Cancelled, Error, Handle, InvalidArgument, NotFound, Publication, Unavailable, Worker
 from .._directory import Directory
 from ._members import Member, destinations, flatten, is_torch, unflatten
 from ._registration import NAME, Registration
@@ -195,7 +195,8 @@ class Transport(rdt.TensorTransportManager):
             if source.peer not in directory.addresses:
                 directory.addresses[source.peer] = source.address
                 save_sources(dict(directory.addresses))
-        handle = directory.worker.start_fetch(source.peer, source.name, out=outs)
+        # It was published before anyone knew of it, so if it is not there, it has been freed.
+        handle = directory.worker.start_fetch(source.peer, source.name, out=outs, wait=False)
         return _Fetch(obj_id, outs, target_buffers, source, handle)
 
     def wait_fetch_complete(self, fetch_request: Any, timeout: float = -1) -> list[Any]:
@@ -206,6 +207,9 @@ class Transport(rdt.TensorTransportManager):
             error.add_note("The object's tensors stay in the process that made it, which is lost.")
             # Actors come and go, and no name comes back.
             self._directory().forget(fetch.source.peer)
+            raise
+        except NotFound as error:
+            error.add_note("Ray has freed the object.")
             raise
         except BaseException:
             # Ray does not wait twice, and a traceback could keep the fetch writing to its target.
@@ -222,7 +226,7 @@ class Transport(rdt.TensorTransportManager):
         """
         directory, end = self._directory(), time.monotonic() + _TRANSFER_LIMIT
         ask = directory.worker.start_fetch
-        asked = {peer: ask(peer, obj_id, LATEST) for peer in list(directory.addresses)}
+        asked = {peer: ask(peer, obj_id, LATEST, wait=False) for peer in list(directory.addresses)}
         while asked and not has_come() and time.monotonic() < end:
             # Ray runs transfers one at a time, so this object's may be behind one that is running.
             idle = not self._running and time.monotonic() > self._last_ended + _SETTLE
