@@ -207,7 +207,14 @@ class Worker:
         mapped: bool = False,
     ) -> Handle[tuple[str, Any]]: ...
     def publish(
-        self, name: str, value: _Value, step: int = ..., *, readers: int | Iterable[str] | None = None, lease: float | None = None, stream: object = None
+        self,
+        name: str,
+        value: _Value,
+        step: int = ...,
+        *,
+        readers: int | Iterable[str] | None = None,
+        lease: float | None = None,
+        stream: object = None,
     ) -> Publication: ...
     def fetch(
         self,
@@ -261,8 +268,24 @@ class Worker:
         *,
         wait: bool = True,
     ) -> Handle[Description]: ...
-    def release(self, peer: str, name: str, step: int = ..., timeout: float | None = None, *, wait: bool = True) -> Handle[None]: ...
-    def renew(self, peer: str, name: str, step: int = ..., timeout: float | None = None, *, wait: bool = True) -> Handle[None]: ...
+    def release(
+        self,
+        peer: str,
+        name: str,
+        step: int = ...,
+        timeout: float | None = None,
+        *,
+        wait: bool = True,
+    ) -> Handle[None]: ...
+    def renew(
+        self,
+        peer: str,
+        name: str,
+        step: int = ...,
+        timeout: float | None = None,
+        *,
+        wait: bool = True,
+    ) -> Handle[None]: ...
     def register(self, pool: _Array) -> Tensor: ...
     def abort(self, step: int, message: str = "the step was aborted") -> None: ...
     def end_step(self, step: int) -> None: ...

@@ -172,3 +172,32 @@ def python(start, tmp_path):
         return start(sys.executable, path, *arguments, env=env)
 
     return python
+
+
+@contextlib.contextmanager
+def vllm_servers():
+    from servers import Server
+
+    with contextlib.ExitStack() as stack:
+
+        def serve(model, *each, env=None):
+            """Starts a server with each list of flags, all at once."""
+            servers = [
+                Server(model, flags, it)
+                for flags, it in zip(each, env or [None] * len(each), strict=True)
+            ]
+            for server in servers:
+                stack.callback(server.close)
+                stack.callback(lambda it=server: print(it.log[-6000:]))
+            for server in servers:
+                server.wait_until_up()
+            return servers
+
+        yield serve
+
+
+@pytest.fixture
+def serve(only_loopback):
+    """Starts vLLM servers, and ends them."""
+    with vllm_servers() as serve:
+        yield serve

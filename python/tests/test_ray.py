@@ -152,6 +152,19 @@ def test_an_abort_that_overtakes_its_transfer_ends_only_that_one(source):
     assert transport.recv_multiple_tensors(reference.hex(), metadata, other)[0].tolist() == [0, 1]
 
 
+def test_a_freed_object_fails_its_reader_at_once_however_long_ago_that_was(cluster):
+    transport = rdt_store.get_tensor_transport_manager("TENSORLANE")
+    metadata = transport.extract_tensor_transport_metadata("freed", [torch.ones(2)])
+    transport.garbage_collect("freed", metadata, [])
+    # More than a worker remembers of what it has withdrawn.
+    for number in range(70_000):
+        transport.worker().publish("other", None, number).withdraw()
+    fetch = transport.fetch_multiple_tensors("freed", metadata, None)
+    with pytest.raises(tl.NotFound, match="Ray has freed the object"):
+        transport.wait_fetch_complete(fetch, PATIENCE)
+    assert transport.refetch("freed", lambda: False) is None
+
+
 @pytest.mark.long
 def test_a_dead_source_fails_the_reader_and_does_not_kill_it(reader):
     victim = Actor.remote()

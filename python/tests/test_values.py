@@ -213,9 +213,9 @@ NOT_VALUES = {
     "dates": (np.ones(2, "M8[s]"), "cannot share"),
     "text array": (np.array(["a"]), "no dtype"),
     "long double": (np.ones(2, np.longdouble), "no dtype"),
-    "text": ("text", "str is not a value"),
-    "number": ({"w": [np.ones(1), 3]}, 'member "w": member 1: int is not a value'),
-    "numbered dict": ({1: np.ones(1)}, "must be a str"),
+    "set": ({"text"}, "set is not a value"),
+    "complex": ({"w": [np.ones(1), 3j]}, 'member "w": member 1: complex is not a value'),
+    "float key": ({1.0: np.ones(1)}, "must be a str or an int"),
 }
 
 

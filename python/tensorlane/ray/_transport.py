@@ -18,7 +18,17 @@ from ray._private import ray_constants
 from ray.experimental import internal_kv
 from ray.experimental.rdt import tensor_transport_manager as rdt
 
-from .. import LATEST, Cancelled, Error, Handle, InvalidArgument, NotFound, Publication, Unavailable, Worker
+from .. import (
+    LATEST,
+    Cancelled,
+    Error,
+    Handle,
+    InvalidArgument,
+    NotFound,
+    Publication,
+    Unavailable,
+    Worker,
+)
 from .._directory import Directory
 from ._members import Member, destinations, flatten, is_torch, unflatten
 from ._registration import NAME, Registration
