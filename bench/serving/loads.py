@@ -51,7 +51,7 @@ def nixl(route: str, flags: list[str], side_port: int, *, threads: bool = True) 
 
 
 def nixl_quiet(route: str, flags: list[str], side_port: int) -> Server:
-    """Without its progress thread, which spins on a core in each server. vLLM has no such option."""
+    """Without its progress thread, which spins in each server. vLLM has no option for that."""
     return nixl(route, flags, side_port, threads=False)
 
 
@@ -103,8 +103,8 @@ def measure(
             print(
                 f"{route:4} {start.__name__:10} {length:5} tokens: a load takes "
                 f"{1000 * results[length].seconds:.1f} ms ({1000 * min(loads):.1f} to "
-                f"{1000 * max(loads):.1f}), the first token {1000 * statistics.median(replies):.0f} ms; "
-                f"{100 * stolen / total:.1f}% steal",
+                f"{1000 * max(loads):.1f}), the first token "
+                f"{1000 * statistics.median(replies):.0f} ms; {100 * stolen / total:.1f}% steal",
                 flush=True,
             )
         return results

@@ -26,7 +26,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(only_loopback, model):
-    """Their layouts differ. Decode runs one request at a time, and is patient with a paused peer."""
+    """Their layouts differ. Decode runs one request at a time, and both bear a paused peer."""
     with vllm_servers() as serve:
         yield serve(
             model,

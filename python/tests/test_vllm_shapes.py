@@ -1,4 +1,4 @@
-"""The KV connector across layouts, parallelism and kinds of cache, and between servers that differ."""
+"""The KV connector across layouts, ranks and kinds of cache, and between servers that differ."""
 
 import itertools
 

@@ -104,7 +104,9 @@ def test_the_manuals_commands_and_programs_work(start):
     script = f"""
         vllm() {{ {PYTHON} -m vllm.entrypoints.cli.main "$@" {on_a_cpu} >&2; }}
         {commands}
-        for port in 8001 8002; do until curl -sf http://127.0.0.1:$port/health; do sleep 1; done; done
+        for port in 8001 8002; do
+            until curl -sf http://127.0.0.1:$port/health; do sleep 1; done
+        done
         for program; do {PYTHON} -c "$program" 2>&1 | grep -E 'Paris|bytes|Error'; done
         echo done
         wait

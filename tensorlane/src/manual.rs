@@ -6,6 +6,9 @@ struct Readme;
 #[doc = include_str!("../../docs/rust.md")]
 struct Rust;
 
+#[doc = include_str!("../../docs/serving.md")]
+struct Serving;
+
 #[doc = include_str!("../../docs/weights.md")]
 struct Weights;
 

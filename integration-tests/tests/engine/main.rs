@@ -19,6 +19,7 @@ mod process_wide;
 #[cfg(feature = "rdma")]
 mod rdma_absent;
 mod rendezvous;
+mod requests;
 mod routing;
 mod servers;
 mod staging;

@@ -33,7 +33,7 @@ class _Piece(NamedTuple):
 
 
 class Cache:
-    """A part travels with its axes in the order of prefill's memory, so its pages are read whole."""
+    """A part travels with its axes in the order of prefill's memory, so pages are read whole."""
 
     def __init__(self, layers: Mapping[str, torch.Tensor], cache_config: Any, place: Place) -> None:
         self._place, self._salt = place, secrets.randbelow(1 << 16)

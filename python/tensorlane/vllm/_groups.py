@@ -12,8 +12,8 @@ _NULL_BLOCK = 0
 def held_back(config: Any, cache_config: Any) -> int:
     """How many of a prompt's last tokens prefill leaves to decode.
 
-    Decode always computes the last one. A recurrent state cannot go back to before it, and a sliding
-    window may have let go of a block that it needs. Speculation may need more.
+    Decode always computes the last one. A recurrent state cannot go back to before it, and a
+    sliding window may have let go of a block that it needs. Speculation may need more.
     """
     keeps_all = all(it.manager_cls is FullAttentionManager for it in cache_config.transfer_groups)
     return max(int(not keeps_all), int(config.num_reprefillable_tokens))

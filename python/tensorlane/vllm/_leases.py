@@ -13,7 +13,7 @@ from .._directory import Directory
 from .._errors import Error
 from ._ticket import Ticket
 
-# Most requests are loaded within this, and need no renewal. A proxy may have used up most of a lease.
+# Most requests are loaded within this. The rest renew soon, as a proxy may have kept them.
 _TICK = 0.25
 
 

@@ -47,7 +47,8 @@ class Stats(KVConnectorStats):
         return not self.data
 
     def aggregate(self, other: Self) -> Self:
-        counts = Counter(self.data.get("counts")) + Counter(other.data.get("counts"))
+        counts: Counter[str] = Counter(self.data.get("counts"))
+        counts.update(other.data.get("counts"))
         seconds = self.data.get("seconds", []) + other.data.get("seconds", [])
         self.data = {"counts": dict(counts), "seconds": seconds}
         return self

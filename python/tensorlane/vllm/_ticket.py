@@ -1,7 +1,7 @@
 """What prefill tells decode of a request, by way of a proxy and perhaps of the client.
 
-Any client of the API can write `kv_transfer_params`. So all that decode acts on is one string, which
-prefill has signed with the shared secret, and which names the prompt that it is for.
+Any client of the API can write `kv_transfer_params`. So all that decode acts on is one string,
+which prefill has signed with the shared secret, and which names the prompt that it is for.
 """
 
 import base64
@@ -38,7 +38,7 @@ class Ticket(NamedTuple):
 
 
 def digest(request: Any, tokens: int) -> str:
-    """Of all that the cache of a request's first tokens depends on: images, adapter and salt too."""
+    """Of all that the cache of a request's first tokens depends on, such as images and salt."""
     extras, _ = generate_block_hash_extra_keys(request, 0, tokens, 0)
     ids = np.asarray(request.all_token_ids[:tokens], "<i8")
     return hashlib.sha256(ids.tobytes() + repr(extras).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""The weight engine on each rank of a trainer: a `Publisher` of what vLLM's `WeightSource` yields."""
+"""The weight engine on each rank of a trainer: a `Publisher` of vLLM's `WeightSource`."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self

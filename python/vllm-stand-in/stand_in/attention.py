@@ -40,10 +40,12 @@ class Impl(CPUAttentionBackendImpl):
             )
             blocks = meta.block_table[row, : -(-length // cache.shape[2])]
             seen = cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, first:length]
+            key, value = seen.chunk(2, -1)
             behind = ours[:, None] - torch.arange(first, length)
             mixed = torch.nn.functional.scaled_dot_product_attention(
                 query[a:b].transpose(0, 1)[None],
-                *seen.chunk(2, -1),
+                key,
+                value,
                 attn_mask=(behind >= 0) & (behind < window),
                 scale=self.scale,
                 enable_gqa=True,
