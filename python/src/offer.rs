@@ -104,9 +104,10 @@ impl Offer {
 
     /// Discards the value. Its delivery fails with `Aborted` and this reason, as not delivered.
     ///
-    /// If its sender has taken it back already, this does nothing.
+    /// It returns False if the sender will not hear that: it has gone, has taken the value back, or
+    /// was told of success by an accept that had ended when it was dropped.
     #[pyo3(signature = (reason="no reason was given"))]
-    fn reject(&self, reason: &str) -> Result<()> {
+    fn reject(&self, reason: &str) -> Result<bool> {
         let _release = ReleaseOnDrop;
         Ok(self.open()?.reject(Error::new(Code::Aborted, reason))?)
     }

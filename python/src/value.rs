@@ -93,7 +93,9 @@ pub(crate) fn filled<'py>(value: &Value, out: &Bound<'py, PyAny>) -> Result<Boun
 fn is_same_kind(bundle: &Bundle, out: &Bound<'_, PyAny>) -> bool {
     match bundle.is_map() {
         true => out.cast::<PyMapping>().is_ok(),
-        false => out.is_instance_of::<PyList>() || out.is_instance_of::<PyTuple>(),
+        false if bundle.members().iter().any(|it| it.tensors().next().is_some()) => true,
+        false if bundle.is_tuple() => out.is_instance_of::<PyTuple>(),
+        false => out.is_instance_of::<PyList>(),
     }
 }
 

@@ -398,17 +398,17 @@ impl Worker {
             .run(Mode::Start)
     }
 
-    /// Like `release`, but has the publication's `lease` run anew. One that has ended is `NotFound`.
-    #[pyo3(signature = (peer, name, step=Step(0), timeout=None, *, wait=true))]
+    /// Like `release`, but has the publication's `lease` run anew. One that is not
+    /// published now is `NotFound`.
+    #[pyo3(signature = (peer, name, step=Step(0), timeout=None))]
     fn renew<'py>(
         slf: &Bound<'py, Self>,
         peer: &Bound<'py, PyString>,
         name: &Bound<'py, PyString>,
         step: Step,
         timeout: Option<Seconds>,
-        wait: bool,
     ) -> Result<Bound<'py, PyAny>> {
-        let (kind, target) = (Kind::Renew, Target { no_wait: !wait, ..Target::default() });
+        let (kind, target) = (Kind::Renew, Target::default());
         Request { kind, worker: slf, peer: Some(peer), name, step: Some(step.0), timeout, target }
             .run(Mode::Start)
     }

@@ -64,7 +64,7 @@ def test_the_sender_hears_why_it_was_rejected(pair, size):
     a, b = pair
     rejected = a.send("b", "job", np.ones(size))
     a.send("b", "job", 2)
-    next(b.incoming()).reject("the pool is full")
+    assert next(b.incoming()).reject("the pool is full")
     with pytest.raises(tl.Aborted, match="rejected by b: the pool is full") as caught:
         rejected.wait(PATIENCE)
     assert caught.value.fate == "not delivered"
@@ -114,6 +114,41 @@ def test_offers_of_one_name_come_in_order_and_are_accepted_in_any(any_pair, size
         delivery.wait(PATIENCE)
 
 
+def test_order_holds_however_many_offers_are_open(pair):
+    a, b = pair
+    for number in range(400):
+        a.send("b", "job", number)
+    inbox = b.incoming("", PATIENCE)
+    offers = [next(inbox) for _ in range(300)]
+    has(b, 400)
+    offers.pop()
+    assert [take(inbox)[1] for _ in range(101)] == list(range(299, 400))
+
+
+def test_each_request_may_have_an_inbox_of_its_own(pair):
+    a, b = pair
+
+    async def main():
+        waits = [asyncio.ensure_future(anext(b.incoming(f"é/{it}/"))) for it in range(500)]
+        await asyncio.sleep(0)
+        for number in range(1000):
+            a.send("b", f"é/{number}/x", number)
+        return [offer.structure for offer in await asyncio.gather(*waits)]
+
+    assert asyncio.run(main()) == list(range(500))
+    assert [take(b.incoming(f"é/{it}/", PATIENCE))[1] for it in range(1000)] == list(range(1000))
+
+
+def test_a_rejection_says_if_a_dropped_accept_has_told_the_sender_of_success(pair):
+    a, b = pair
+    delivery = a.send("b", "job", np.ones(LARGE))
+    offer = next(b.incoming("", PATIENCE))
+    handle = offer.accept()
+    delivery.wait(PATIENCE)
+    handle.close()
+    assert (offer.reject("busy"), kinds(b)) == (False, [])
+
+
 def test_a_value_that_keeps_being_dropped_hides_no_other(pair):
     a, b = pair
     for name in "job/a", "job/a", "job/a", "job/b":
@@ -135,15 +170,17 @@ def test_senders_take_turns(pair, client):
     assert taken == [("a", 0), ("late", 0), ("a", 1), ("late", 1), ("a", 2), ("a", 3)]
 
 
-def test_a_sender_that_fills_the_memory_makes_way_for_another(client):
+@pytest.mark.parametrize("length", [10_000, 50_000])
+def test_a_sender_that_fills_the_memory_makes_way_for_another(client, length):
     with tl.Worker("server", max_unclaimed_bytes=LARGE) as server:
         flooder, other = client("flooder", server), client("other", server)
         tokens = list(range(10_000))
         flood = [flooder.send("server", "job", (number, tokens)) for number in range(30)]
         eventually(flood[-1].done)
-        full = len(server.pending())
-        delivery = other.send("server", "job", (0, tokens))
+        delivery = other.send("server", "job", (0, [0] * length))
         eventually(lambda: any(it.peer == "other" for it in server.pending()))
+        full = len(server.pending())
+        assert full >= 8
         taken = [take(server.incoming()) for _ in range(full)]
         delivery.wait(PATIENCE)
         assert [it[0] for peer, it in taken if peer == "flooder"] == list(range(full - 1))
@@ -151,6 +188,16 @@ def test_a_sender_that_fills_the_memory_makes_way_for_another(client):
             with pytest.raises(tl.ResourceExhausted) as caught:
                 turned_away.wait(PATIENCE)
             assert caught.value.fate == "not delivered"
+
+
+def test_fetches_that_wait_leave_room_for_values(client):
+    with tl.Worker("server", max_unclaimed_bytes=LARGE) as server:
+        reader = client("reader", server)
+        releases = [reader.release("server", f"kv/{it}") for it in range(5000)]
+        with pytest.raises(tl.ResourceExhausted):
+            releases[-1].wait(PATIENCE)
+        client("other", server).send("server", "job", [0] * 10_000)
+        assert take(server.incoming("", PATIENCE)) == ("other", [0] * 10_000)
 
 
 SENDER = """
@@ -180,8 +227,8 @@ def test_a_sender_that_has_stopped_is_passed_over(pair, python):
 
 def test_a_value_that_is_lost_with_its_sender_is_not_skipped_in_silence(pair, python):
     b = pair[1]
-    killed, inbox = python(SENDER, b.address, 2), b.incoming("", PATIENCE)
-    has(b, 2)
+    killed, inbox = python(SENDER, b.address, 5), b.incoming("", PATIENCE)
+    has(b, 5)
     offer = next(inbox)
     killed.kill()
     has(b, 0)
@@ -212,7 +259,7 @@ def test_an_accept_says_why_its_value_has_gone(pair):
     ):
         with pytest.raises(error):
             offer.accept().wait()
-    cancelled.reject("too late")
+    assert not cancelled.reject("too late")
 
 
 def test_a_receive_that_waits_comes_before_the_inbox(pair):

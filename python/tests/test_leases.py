@@ -66,6 +66,14 @@ def test_a_release_may_come_first_and_lets_a_waiting_fetch_finish(trio):
     assert fetch.wait().sum() == LARGE
 
 
+def test_a_release_that_was_dropped_outlives_its_workers_close(pair):
+    publication = pair[0].publish("kv", 1, readers=1)
+    with tl.Worker("brief") as brief:
+        brief.add_peer("a", pair[0].address)
+        brief.release("a", "kv")
+    assert publication.wait(PATIENCE) == "read"
+
+
 @pytest.mark.parametrize("renewer", ["publisher", "reader"])
 def test_a_lease_runs_out_unless_it_is_renewed(pair, renewer):
     a, b = pair

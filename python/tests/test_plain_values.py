@@ -1,6 +1,7 @@
 """Numbers, strings, tuples and integer keys beside tensors, and `like=`."""
 
 import collections
+import contextlib
 import enum
 import math
 import struct
@@ -122,6 +123,19 @@ def test_the_result_has_nothing_stale_of_its_out(move):
     assert list(move({"kv": np.ones(2), "n": 1}, out=out)) == ["kv", "n"]
     assert list(move({"kv": np.ones(2)}, out=out)) == ["kv"]
     assert list(out) == ["kv", "stale"]
+    assert move([(), ("x", 1), [None]], out=[[], ["x", 1], (None,)]) == [(), ("x", 1), [None]]
+
+
+@pytest.mark.long
+def test_a_burst_of_large_descriptions_costs_no_other_work(pair):
+    a, b = pair
+    a.publish("text", "x" * (120 << 20))
+    other = b.start_recv("a", "other")
+    for handle in [b.start_describe("a", "text") for _ in range(12)]:
+        with contextlib.suppress(tl.ResourceExhausted):
+            handle.wait(PATIENCE)
+    a.send("b", "other", 1)
+    assert other.wait(PATIENCE) == 1
 
 
 @pytest.mark.parametrize(
@@ -231,7 +245,11 @@ class TestLike:
     @pytest.mark.parametrize("waits", [False, True])
     def test_a_value_that_the_framework_cannot_hold_stays_receivable(self, pair, like, waits):
         a, b = pair
-        for value in tl.Tensor.from_strings([b"x"]), tl.empty([1] * 65, "uint8"):
+        for value in (
+            tl.Tensor.from_strings([b"x"]),
+            tl.empty([1] * 65, "uint8"),
+            tl.empty([0, 1 << 61], "float64"),
+        ):
             handle = b.start_recv("a", "x", like=like) if waits else None
             a.send("b", "x", [value])
             with pytest.raises(tl.InvalidArgument, match="no type for a tensor"):

@@ -60,6 +60,6 @@ class Leases:
                 self._ask(worker.renew, ticket)
 
     def close(self) -> None:
-        self._directory.worker.close(0)
+        self._directory.worker.close(1)
         with self._changed:
             self._changed.notify()

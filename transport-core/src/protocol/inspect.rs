@@ -61,14 +61,14 @@ impl<'a> View<'a> {
         self.cx.env.check_open()
     }
 
-    /// Whether any delivery or withdrawal is pending.
+    /// Whether any delivery, withdrawal or release is pending.
     pub fn is_delivering(&self) -> bool {
-        self.outbound.count() + self.catalog.count() > 0
+        self.outbound.count() + self.catalog.count() > 0 || self.inbound.is_releasing()
     }
 
     /// Whether any operation is pending.
     pub fn is_busy(&self) -> bool {
-        self.is_delivering() || self.inbound.count() > 0
+        self.outbound.count() + self.catalog.count() + self.inbound.count() > 0
     }
 
     /// How many deliveries failed because the linger ran out.

@@ -281,7 +281,7 @@ impl Machine {
     }
 
     /// Discards the value of an offer, and tells its sender `reason`.
-    pub fn reject(&mut self, offer: &OfferId, reason: Error) -> Result<()> {
+    pub fn reject(&mut self, offer: &OfferId, reason: Error) -> Result<bool> {
         self.inbound.reject(&mut self.cx, offer, reason)
     }
 

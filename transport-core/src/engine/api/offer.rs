@@ -62,12 +62,14 @@ impl Offer {
         Receive::new(&self.engine, self.step(), key, wanted, |it, _| Some(received(it)?.value))
     }
 
-    /// Discards the value. Its delivery fails with `reason`, as not delivered. If the value has gone
-    /// already, this does nothing.
+    /// Discards the value. Its delivery fails with `reason`, as not delivered.
+    ///
+    /// It gives `false` if the sender will not hear that: it has gone, has taken the value back, or
+    /// was told of success by a receive that had ended when it was dropped.
     ///
     /// # Errors
     /// `FailedPrecondition` if a receive has the value.
-    pub fn reject(&self, reason: Error) -> Result<()> {
+    pub fn reject(&self, reason: Error) -> Result<bool> {
         let reason = reason.context(format_args!("rejected by {}", self.key().dst().worker));
         self.engine.with(|machine| machine.reject(&self.offered.id, reason))
     }

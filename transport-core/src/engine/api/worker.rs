@@ -298,15 +298,16 @@ impl Worker {
 
     /// Counts this worker as one of the [readers](PublishOptions::readers) of what `peer` publishes
     /// as `name` in this step, without fetching it. Like a fetch, it waits for a version that is yet
-    /// to come. One that has ended needs no release. Dropping its handle does not cancel it.
+    /// to come. One that has ended needs no release. Dropping its handle does not cancel it, and
+    /// closing waits for it as for a delivery.
     pub fn release(&self, peer: impl ToWorkerName, name: &str) -> Receive<()> {
         self.ask(peer, name, (false, FetchPurpose::Release), done)
     }
 
     /// Like [`release`](Self::release), but has the publication's [lease](PublishOptions::lease) run
-    /// anew. One that has ended is `NotFound`.
+    /// anew. One that is not published now is `NotFound`.
     pub fn renew(&self, peer: impl ToWorkerName, name: &str) -> Receive<()> {
-        self.ask(peer, name, (false, FetchPurpose::Renew), done)
+        self.ask(peer, name, (false, FetchPurpose::Renew), done).without_waiting()
     }
 
     /// Fails this worker's operations in `step`, present and future, and the peers' operations

@@ -98,6 +98,7 @@ impl Publication {
             Chosen::Part(part) => part,
             Chosen::Description(spec) => {
                 allowed?;
+                cx.peers.session(peer).map_or(Ok(()), |session| session.journal().check_room())?;
                 let frame = Frame::Description { fetch, version };
                 return cx.peers.send_with(&mut cx.env, peer, &frame, |tail| tail.extend(spec));
             }
@@ -181,6 +182,7 @@ impl Catalog {
                 return confirm(cx, &request, request.version.unwrap_or(0));
             }
             checked => checked
+                .and_then(|()| self.requests.check_room(&cx.env, &request))
                 .and_then(|()| inbound.make_room(cx, peer, request.cost()))
                 .map(|()| self.requests.insert(&mut cx.env, request)),
         };
@@ -236,7 +238,10 @@ impl Catalog {
         if let Some(version) = request.version {
             env.dead_steps().check(version)?;
             if self.versions.is_withdrawn(&request.name, version) {
-                return Err(Error::new(Code::NotFound, format!("version {version} was withdrawn")));
+                return Err(Error::new(
+                    Code::NotFound,
+                    format!("version {version} was withdrawn, or has ended by itself"),
+                ));
             }
         }
         env.check_open().map_err(|error| error.with_code(Code::Unavailable))?;

@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 
 use hashbrown::HashMap;
 
-use crate::protocol::{
-    FetchPurpose, IdMap, PeerId,
-    env::Env,
-    ids::{Id, ReceiveId, RemoteIds, RequestId, ids_where},
-    steps::StepIndex,
+use crate::{
+    Result,
+    protocol::{
+        FetchPurpose, IdMap, PeerId,
+        env::Env,
+        ids::{Id, ReceiveId, RemoteIds, RequestId, ids_where},
+        steps::StepIndex,
+    },
 };
 
 /// An estimate of the memory for a waiting fetch, beyond its name and selection.
@@ -38,9 +41,16 @@ pub struct Requests {
     by_fetch: RemoteIds<ReceiveId, RequestId>,
     by_name: HashMap<Box<str>, BTreeSet<(Option<u64>, RequestId)>>,
     by_step: StepIndex<RequestId>,
+    bytes: usize,
 }
 
 impl Requests {
+    /// None of them makes way for a value, so together they may have only half of the memory.
+    pub fn check_room(&self, env: &Env, request: &Request) -> Result<()> {
+        let checked = env.settings().check_unclaimed(2 * (self.bytes + request.cost()));
+        checked.map_err(|error| error.context("fetches that wait count twice"))
+    }
+
     /// A request that is repeated is still just the one.
     pub fn insert(&mut self, env: &mut Env, request: Request) {
         let id = env.new_id();
@@ -48,6 +58,7 @@ impl Requests {
             request.version.iter().for_each(|&step| self.by_step.insert(step, id));
             self.by_name.entry_ref(&*request.name).or_default().insert((request.version, id));
             env.count_unclaimed(0, request.cost());
+            self.bytes += request.cost();
             self.table.insert(id, request);
         }
     }
@@ -55,6 +66,7 @@ impl Requests {
     fn remove(&mut self, env: &mut Env, id: RequestId) -> Option<Request> {
         let request = self.table.remove(&id)?;
         env.count_unclaimed(request.cost(), 0);
+        self.bytes -= request.cost();
         request.version.iter().for_each(|&step| self.by_step.remove(step, id));
         self.by_fetch.remove(request.peer, request.fetch);
         if let Some(waiting) = self.by_name.get_mut(&request.name) {

@@ -402,10 +402,14 @@ impl Arrivals {
         self.orphans.iter().map(|id| &self[*id]).find(|it| it.taker().is_none())
     }
 
-    /// The newest value of a sender that has far more than `peer` would with `cost` more, of those
-    /// that no receive is taking.
-    pub fn beyond_fair_share(&self, peer: PeerId, cost: usize) -> Option<ArrivalId> {
-        self.shares.beyond_fair(peer, cost).find(|id| self[*id].taker().is_none())
+    /// Values that no receive is taking, and that can make way for one of this peer and cost. See
+    /// [`Shares::excess`].
+    pub fn beyond_fair_share(
+        &self,
+        newcomer: (PeerId, usize),
+        needed: usize,
+    ) -> Option<Vec<ArrivalId>> {
+        self.shares.excess(newcomer, needed, |id| self[id].taker().is_none())
     }
 
     /// Turns a value into a gap, and tells its sender.

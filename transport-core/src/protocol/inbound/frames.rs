@@ -134,10 +134,13 @@ impl Inbound {
         cx.env.settings().check_unclaimed(cost)?;
         while let Err(full) = cx.env.settings().check_unclaimed(cx.env.unclaimed() + cost) {
             let Some(oldest) = self.arrivals.oldest_orphan() else {
-                // Its sender hears what it would have heard had the memory been full before.
-                let newest = self.arrivals.beyond_fair_share(peer, cost).ok_or(full.clone())?;
-                self.discard_arrival(cx, newest, full.context("at the receiver"));
-                continue;
+                let needed = cx.env.unclaimed() + cost - cx.env.settings().max_unclaimed_bytes;
+                let excess =
+                    self.arrivals.beyond_fair_share((peer, cost), needed).ok_or(full.clone())?;
+                // Their sender hears what it would have, had the memory been full before.
+                let reason = full.context("at the receiver");
+                excess.into_iter().for_each(|id| self.discard_arrival(cx, id, reason.clone()));
+                break;
             };
             let key = key::label(oldest.edge().unwrap_or_default(), oldest.place().step);
             let peer = cx.peers.get(oldest.peer()).map(|peer| peer.name().to_string());

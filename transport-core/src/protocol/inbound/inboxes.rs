@@ -4,9 +4,11 @@
 //! from offering that again. So an offer that is dropped has nothing to give back.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::{Arc, OnceLock},
 };
+
+use hashbrown::HashMap;
 
 use super::arrivals::{Arrival, Arrivals};
 use crate::{
@@ -15,12 +17,13 @@ use crate::{
         IdMap, PeerId,
         env::Env,
         ids::{ArrivalId, Id, ReceiveId, Turn},
+        outcome::Place,
     },
 };
 
 /// Libraries on a worker name their own values so. Only an inbox that asks for them sees them.
 const RESERVED: &str = "tensorlane.";
-/// Inboxes that are kept up to date while nobody waits on them. Opening one reads every arrival.
+/// Inboxes that are kept up to date while nobody waits on them. Opening one reads all its values.
 const MAX_IDLE: usize = 64;
 
 /// Why a value is no longer on offer.
@@ -54,20 +57,29 @@ impl OfferId {
     }
 }
 
+/// A value's edge, sender, step and id: in this order, a prefix is a range and so is a key.
+type Entry = (Box<str>, PeerId, u64, ArrivalId);
+
 #[derive(Default)]
 pub struct Inboxes {
-    /// The one that was waited on last comes last.
-    open: Vec<Inbox>,
+    /// Every value that may be offered, from the first wait on.
+    values: Option<BTreeSet<Entry>>,
+    open: HashMap<Arc<str>, Inbox>,
+    /// How many prefixes have each length, so that a name finds its inboxes in few lookups.
+    lengths: BTreeMap<usize, usize>,
+    waiters: IdMap<ReceiveId, Arc<str>>,
+    /// Those that may have both a value and a waiter.
+    ready: BTreeSet<Arc<str>>,
+    /// Those that have no waiter, longest first.
+    idle: VecDeque<Arc<str>>,
     /// The values that have been offered, or have lost their turn.
     records: IdMap<ArrivalId, Record>,
     /// When each sender's value was last offered.
     served: IdMap<PeerId, Turn>,
-    /// Whether an inbox may have both a value and a waiter.
-    has_work: bool,
 }
 
 struct Inbox {
-    prefix: Box<str>,
+    prefix: Arc<str>,
     values: BTreeMap<PeerId, BTreeSet<(Turn, ArrivalId)>>,
     waiters: BTreeSet<ReceiveId>,
 }
@@ -78,19 +90,14 @@ struct Record {
     gone: Arc<OnceLock<Gone>>,
 }
 
-impl Inbox {
-    fn covers(&self, arrival: &Arrival) -> bool {
-        arrival.edge().map(key::name_of).is_some_and(|name| {
-            name.starts_with(&*self.prefix)
-                && (!name.starts_with(RESERVED) || self.prefix.starts_with(RESERVED))
-        })
-    }
+fn covers(prefix: &str, edge: &str) -> bool {
+    let name = key::name_of(edge);
+    name.starts_with(prefix) && (!name.starts_with(RESERVED) || prefix.starts_with(RESERVED))
+}
 
-    fn insert(&mut self, arrival: &Arrival, turn: Turn) {
-        if self.covers(arrival) {
-            self.values.entry(arrival.peer()).or_default().insert((turn, arrival.place().arrival));
-        }
-    }
+fn entry(arrival: &Arrival) -> Option<Entry> {
+    let Place { peer, step, arrival: id, .. } = arrival.place();
+    Some((arrival.edge()?.into(), peer, step, id))
 }
 
 impl Inboxes {
@@ -99,7 +106,7 @@ impl Inboxes {
     }
 
     /// Whether it is there to be taken, and no offer of it is open.
-    pub fn may_offer(&self, arrival: &Arrival) -> bool {
+    fn may_offer(&self, arrival: &Arrival) -> bool {
         let record = self.records.get(&arrival.place().arrival);
         !arrival.is_gap()
             && arrival.taker().is_none()
@@ -107,50 +114,83 @@ impl Inboxes {
     }
 
     pub fn add_waiter(&mut self, prefix: &str, id: ReceiveId, arrivals: &Arrivals) {
-        let known = self.open.iter().position(|it| *it.prefix == *prefix);
-        let mut inbox = known.map(|at| self.open.remove(at)).unwrap_or_else(|| {
-            let (values, waiters) = Default::default();
-            let mut inbox = Inbox { prefix: prefix.into(), values, waiters };
-            for arrival in arrivals.iter().filter(|it| self.may_offer(it)) {
-                inbox.insert(arrival, self.turn(arrival.place().arrival));
-            }
-            inbox
-        });
+        if self.values.is_none() {
+            self.values =
+                Some(arrivals.iter().filter(|it| self.may_offer(it)).filter_map(entry).collect());
+        }
+        let mut inbox = self.open.remove(prefix).unwrap_or_else(|| self.new_inbox(prefix));
+        self.idle.retain(|it| !Arc::ptr_eq(it, &inbox.prefix));
         inbox.waiters.insert(id);
-        self.open.push(inbox);
-        let idle = self.open.iter().filter(|it| it.waiters.is_empty()).count();
-        let mut excess = idle.saturating_sub(MAX_IDLE);
-        self.open.retain(|it| {
-            let goes = excess > 0 && it.waiters.is_empty();
-            excess -= usize::from(goes);
-            !goes
-        });
-        self.has_work = true;
+        self.waiters.insert(id, inbox.prefix.clone());
+        self.ready.insert(inbox.prefix.clone());
+        self.open.insert(inbox.prefix.clone(), inbox);
+    }
+
+    fn new_inbox(&mut self, prefix: &str) -> Inbox {
+        *self.lengths.entry(prefix.len()).or_default() += 1;
+        let mut values = BTreeMap::<_, BTreeSet<_>>::new();
+        let from = self
+            .values
+            .iter()
+            .flat_map(|it| it.range((prefix.into(), PeerId::MIN, 0, ArrivalId::MIN)..));
+        for (_, peer, _, id) in
+            from.take_while(|it| it.0.starts_with(prefix)).filter(|it| covers(prefix, &it.0))
+        {
+            values.entry(*peer).or_default().insert((self.turn(*id), *id));
+        }
+        Inbox { prefix: prefix.into(), values, waiters: BTreeSet::new() }
     }
 
     pub fn remove_waiter(&mut self, id: ReceiveId) {
-        self.open.iter_mut().for_each(|inbox| _ = inbox.waiters.remove(&id));
+        let Some(prefix) = self.waiters.remove(&id) else { return };
+        if self
+            .open
+            .get_mut(&prefix)
+            .is_some_and(|it| it.waiters.remove(&id) && it.waiters.is_empty())
+        {
+            self.idle.push_back(prefix);
+        }
+        if self.idle.len() > MAX_IDLE
+            && let Some(oldest) = self.idle.pop_front()
+        {
+            self.open.remove(&oldest);
+            self.lengths.entry(oldest.len()).and_modify(|count| *count -= 1);
+            self.lengths.retain(|_, count| *count > 0);
+        }
     }
 
-    /// Lists a value in the inboxes that cover it, if it may be offered.
+    /// Lists a value, if it may be offered.
     #[inline]
     pub fn add(&mut self, arrival: &Arrival) {
-        if !self.open.is_empty() && self.may_offer(arrival) {
-            let turn = self.turn(arrival.place().arrival);
-            self.open.iter_mut().for_each(|inbox| inbox.insert(arrival, turn));
-            self.has_work = true;
+        if self.values.is_some() && self.may_offer(arrival) {
+            self.list(arrival, true);
         }
     }
 
     #[inline]
     pub fn remove(&mut self, arrival: &Arrival) {
-        let (peer, id) = (arrival.peer(), arrival.place().arrival);
-        for at in 0..self.open.len() {
-            let (turn, values) = (self.turn(id), &mut self.open[at].values);
-            if values.get_mut(&peer).is_some_and(|it| it.remove(&(turn, id)) && it.is_empty()) {
-                values.remove(&peer);
+        if self.values.is_some() {
+            self.list(arrival, false);
+        }
+    }
+
+    fn list(&mut self, arrival: &Arrival, is_listed: bool) {
+        let Some(entry @ (_, peer, _, id)) = &entry(arrival) else { return };
+        let place = (self.turn(*id), *id);
+        let prefixes = self.lengths.keys().filter_map(|len| entry.0.get(..*len));
+        for prefix in prefixes.filter(|prefix| covers(prefix, &entry.0)) {
+            let Some(Inbox { prefix, values, waiters }) = self.open.get_mut(prefix) else {
+                continue;
+            };
+            if is_listed {
+                values.entry(*peer).or_default().insert(place);
+                self.ready.extend(waiters.first().map(|_| prefix.clone()));
+            } else if values.get_mut(peer).is_some_and(|it| it.remove(&place) && it.is_empty()) {
+                values.remove(peer);
             }
         }
+        let values = self.values.get_or_insert_default();
+        _ = if is_listed { values.insert(entry.clone()) } else { values.remove(entry) };
     }
 
     /// Forgets a value, and lets its offers know why.
@@ -174,7 +214,7 @@ impl Inboxes {
     }
 
     /// Puts a value behind the others of its sender.
-    pub fn move_back(&mut self, env: &mut Env, arrival: &Arrival) {
+    fn move_back(&mut self, env: &mut Env, arrival: &Arrival) {
         self.remove(arrival);
         self.record(arrival.place().arrival).turn = env.new_id();
         self.add(arrival);
@@ -193,24 +233,42 @@ impl Inboxes {
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.has_work
+        !self.ready.is_empty()
     }
 
     /// A waiter, the value whose turn it is, and whether other senders have any. Senders take turns,
-    /// but for those that are `stalled`.
+    /// but for those that are `stalled`. The longer of two prefixes has the first choice.
     pub fn next(
         &mut self,
         mut stalled: impl FnMut(PeerId) -> bool,
     ) -> Option<(ReceiveId, ArrivalId, bool)> {
-        let ready = self.open.iter().filter(|it| !it.values.is_empty());
-        let oldest = ready.filter_map(|it| Some((*it.waiters.first()?, it))).min_by_key(|it| it.0);
-        self.has_work = oldest.is_some();
-        let (waiter, inbox) = oldest?;
-        let heads =
-            inbox.values.iter().filter_map(|(peer, values)| Some((*peer, *values.first()?)));
-        let (_, (_, id)) =
-            heads.min_by_key(|&(peer, head)| (stalled(peer), self.served.get(&peer), head))?;
-        Some((waiter, id, inbox.values.len() > 1))
+        loop {
+            if let Some(Inbox { values, waiters, .. }) = self.open.get(self.ready.last()?)
+                && let Some(waiter) = waiters.first()
+                && let Some((_, (_, id))) = values
+                    .iter()
+                    .filter_map(|(peer, values)| Some((*peer, *values.first()?)))
+                    .min_by_key(|&(peer, head)| (stalled(peer), self.served.get(&peer), head))
+            {
+                return Some((*waiter, id, values.len() > 1));
+            }
+            self.ready.pop_last();
+        }
+    }
+
+    /// What to offer in the turn of this value: an earlier one on its key that has lost its turn, or
+    /// else the value itself.
+    pub fn first_on_key(&mut self, env: &mut Env, arrival: &Arrival) -> ArrivalId {
+        let id = arrival.place().arrival;
+        let from = entry(arrival).map(|(edge, peer, step, _)| (edge, peer, step, ArrivalId::MIN));
+        let first = self
+            .values
+            .as_ref()
+            .zip(from)
+            .and_then(|(all, from)| Some(all.range(from..).next()?.3));
+        let Some(first) = first.filter(|first| *first != id) else { return id };
+        self.move_back(env, arrival);
+        first
     }
 
     pub fn offer(&mut self, env: &mut Env, holder: ReceiveId, arrival: &Arrival) -> OfferId {
@@ -230,6 +288,8 @@ impl Inboxes {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
-            && self.open.iter().all(|it| it.values.is_empty() && it.waiters.is_empty())
+            && self.waiters.is_empty()
+            && self.values.iter().all(BTreeSet::is_empty)
+            && self.open.values().all(|it| it.values.is_empty() && it.waiters.is_empty())
     }
 }

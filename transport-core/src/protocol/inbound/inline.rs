@@ -21,13 +21,21 @@ impl Placement {
     pub fn check_tensors(&self, spec: &Spec) -> Result<()> {
         let (Some((dtypes, max_rank)), mut refused) = (self.only, None) else { return Ok(()) };
         spec.for_each_tensor(&mut |it| {
-            if !dtypes.contains(&it.dtype()) || it.shape().len() > max_rank {
+            // An empty tensor may have other axes whose strides no framework can hold.
+            let span = it
+                .shape()
+                .iter()
+                .try_fold(16isize, |all, len| all.checked_mul((*len).max(1).try_into().ok()?));
+            if !dtypes.contains(&it.dtype()) || it.shape().len() > max_rank || span.is_none() {
                 refused.get_or_insert(it);
             }
         });
         let Some(tensor) = refused else { return Ok(()) };
-        let (dtype, rank) = (tensor.dtype(), tensor.shape().len());
-        let message = format!("the receiver has no type for a tensor of {dtype} with rank {rank}");
+        let message = format!(
+            "the receiver has no type for a tensor of {}{:?}",
+            tensor.dtype(),
+            tensor.shape()
+        );
         Err(Error::invalid(message).with_remedy("receive it as a tensorlane tensor"))
     }
 

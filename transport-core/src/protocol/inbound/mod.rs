@@ -83,6 +83,13 @@ impl Inbound {
         queued.filter_map(|it| Some((it.place(), it.edge()?, it.nbytes()?)))
     }
 
+    /// Whether any publisher has yet to confirm a release.
+    pub fn is_releasing(&self) -> bool {
+        let is_release =
+            |it: &Wanted| matches!(it, Wanted::Fetch { purpose: super::FetchPurpose::Release, .. });
+        self.receives.iter().any(|receive| is_release(receive.wanted()))
+    }
+
     /// Whether a bulk receive from `peer` has already had to start over.
     pub fn has_restarted_transfer(&self, peer: super::PeerId) -> bool {
         !self.receives.of_peer(peer, |it| it.has_restarted()).is_empty()

@@ -9,14 +9,10 @@ use crate::{
     Code, Error, Key, Result,
     protocol::{
         Context, Outcome,
-        ids::{ArrivalId, ReceiveId},
+        ids::ReceiveId,
         outcome::{Offered, Place},
     },
 };
-
-/// How many values at the head of a key are searched for one that has lost its turn. Those that are
-/// passed over are gaps or have open offers, of which there may be any number.
-const LOOK_AHEAD: usize = 256;
 
 fn taken() -> Error {
     Error::new(Code::FailedPrecondition, "the offered value has been accepted or received already")
@@ -29,7 +25,7 @@ impl Inbound {
             let now = cx.env.now();
             let stalled = |peer| cx.peers.session(peer).is_some_and(|it| it.is_stalled(now));
             let Some((waiter, id, is_contested)) = self.inboxes.next(stalled) else { return };
-            let id = self.first_on_key(cx, id);
+            let id = self.inboxes.first_on_key(&mut cx.env, &self.arrivals[id]);
             let arrival = &self.arrivals[id];
             let (Place { step, peer, .. }, edge) = (arrival.place(), arrival.edge());
             let sender = cx.peers.get(peer).map(|it| it.name().clone());
@@ -51,19 +47,6 @@ impl Inbound {
         }
     }
 
-    /// A value that has lost its turn is still offered before later ones on its key, in their turns.
-    fn first_on_key(&mut self, cx: &mut Context, id: ArrivalId) -> ArrivalId {
-        let arrival = &self.arrivals[id];
-        let queue = arrival.edge().and_then(|edge| self.queues.get(arrival.place().step, edge));
-        let first = queue.and_then(|queue| {
-            let mut ahead = queue.queued(arrival.peer()).take(LOOK_AHEAD);
-            ahead.find(|it| self.inboxes.may_offer(&self.arrivals[*it]))
-        });
-        let Some(first) = first.filter(|first| *first < id) else { return id };
-        self.inboxes.move_back(&mut cx.env, arrival);
-        first
-    }
-
     /// Gives a new receive the value of an offer.
     pub(super) fn accept(&mut self, cx: &mut Context, id: ReceiveId, offer: &OfferId) {
         let arrival = self.arrivals.get(offer.arrival()).filter(|it| it.taker().is_none());
@@ -77,25 +60,31 @@ impl Inbound {
         let Place { step, peer, arrival: value, .. } = arrival.place();
         self.pending_matches.push(Rematch::Edge((peer, step, edge.into())));
         let queue = self.queues.entry(step, edge);
-        // As in any receive, a key does not skip a lost value in silence.
-        let earlier = queue.first_gap(peer).filter(|gap| *gap < value);
-        if let Some(gap) = arrival.is_gap().then_some(value).or(earlier) {
+        // As in any receive, a key does not skip lost values in silence. One failure stands for all.
+        let mut gaps = match arrival.is_gap() {
+            true => vec![value],
+            false => queue.gaps(peer).take_while(|gap| *gap < value).collect(),
+        };
+        if let Some(gap) = gaps.pop() {
             self.inboxes.reopen(&mut cx.env, arrival, Some(offer));
+            gaps.into_iter().for_each(|it| self.discard_arrival(cx, it, taken()));
             return self.report_gap(cx, id, gap);
         }
         queue.dequeue(peer, value);
         self.start_taking(cx, id, value);
     }
 
-    /// Discards the value of an offer, and tells its sender `reason`.
-    pub fn reject(&mut self, cx: &mut Context, offer: &OfferId, reason: Error) -> Result<()> {
+    /// Discards the value of an offer, and tells its sender `reason`. Says whether that still waits
+    /// for a verdict.
+    pub fn reject(&mut self, cx: &mut Context, offer: &OfferId, reason: Error) -> Result<bool> {
         match (self.arrivals.get(offer.arrival()), offer.gone()) {
             (Some(arrival), _) if arrival.taker().is_none() => {
+                let is_heard = arrival.send().is_some();
                 self.discard_arrival(cx, offer.arrival(), reason);
                 self.match_pending(cx);
-                Ok(())
+                Ok(is_heard)
             }
-            (_, Some(Gone::Discarded(_))) => Ok(()),
+            (_, Some(Gone::Discarded(_))) => Ok(false),
             _ => Err(taken()),
         }
     }

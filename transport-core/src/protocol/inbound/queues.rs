@@ -119,8 +119,8 @@ impl KeyQueue {
         })
     }
 
-    pub fn first_gap(&self, peer: PeerId) -> Option<ArrivalId> {
-        self.gaps.as_ref()?.of_peer(peer).next()
+    pub fn gaps(&self, peer: PeerId) -> impl Iterator<Item = ArrivalId> {
+        self.gaps.iter().flat_map(move |gaps| gaps.of_peer(peer))
     }
 
     /// Whether what follows this gap is a value.

@@ -31,13 +31,25 @@ impl Shares {
         self.0.remove(&peer);
     }
 
-    /// The values of the sender that has the most, newest first, if that is more than twice what
-    /// `peer` would have with `cost` more. Senders with like shares thus leave each other alone.
-    pub fn beyond_fair(&self, peer: PeerId, cost: usize) -> impl Iterator<Item = ArrivalId> {
+    /// The newest values of the sender that has the most, with `needed` bytes together. There are none
+    /// unless that has over twice what `peer` would with `cost` more, and keeps about as much.
+    pub fn excess(
+        &self,
+        (peer, cost): (PeerId, usize),
+        mut needed: usize,
+        may_go: impl Fn(ArrivalId) -> bool,
+    ) -> Option<Vec<ArrivalId>> {
         let own = self.0.get(&peer).map_or(0, |share| share.total) + cost;
-        let largest = self.0.iter().max_by_key(|(peer, share)| (share.total, **peer));
-        let larger = largest.filter(|(_, share)| share.total > 2 * own);
-        larger.into_iter().flat_map(|(_, share)| share.costs.keys().rev().copied())
+        let (_, largest) = self.0.iter().max_by_key(|(peer, share)| (share.total, **peer))?;
+        (largest.total > own + own.max(needed)).then_some(())?;
+        let mut newest = largest.costs.iter().rev().filter(|(id, _)| may_go(**id));
+        let mut chosen = Vec::new();
+        while needed > 0 {
+            let (id, cost) = newest.next()?;
+            needed = needed.saturating_sub(*cost);
+            chosen.push(*id);
+        }
+        Some(chosen)
     }
 
     #[cfg(test)]

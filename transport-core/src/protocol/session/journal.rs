@@ -188,7 +188,7 @@ impl Journal {
         Frame::Ack { offset: self.received }
     }
 
-    /// Refuses another value well before the backlog would end the session.
+    /// Refuses another value or description well before the backlog would end the session.
     #[inline]
     pub fn check_room(&self) -> Result<()> {
         if self.len() <= MAX_UNACKNOWLEDGED / 2 {
@@ -196,7 +196,8 @@ impl Journal {
         }
         let message =
             format!("the peer has yet to read {} MiB of names and plain values", self.len() >> 20);
-        Err(Error::new(Code::ResourceExhausted, message).with_remedy("wait for earlier deliveries"))
+        Err(Error::new(Code::ResourceExhausted, message)
+            .with_remedy("have fewer under way at once"))
     }
 
     pub fn is_overfull(&self) -> bool {
