@@ -1,6 +1,7 @@
 """The KV connector and the weight engine, on one pair of real vLLM servers."""
 
 import base64
+import contextlib
 import json
 import signal
 import socket
@@ -55,10 +56,12 @@ def test_what_decode_has_in_its_prefix_cache_does_not_travel(servers):
 
 def test_several_samples_of_one_prompt_share_one_load(servers):
     (prefill, decode), text = servers, prompt(200)
-    before = loaded(decode)
-    reply = decode.complete(text, n=3, kv_transfer_params=prefill.prefill(text))
+    before, expired = loaded(decode), freed(prefill, "expired")
+    reply = decode.complete(text, n=3, kv_transfer_params=prefill.prefill(text, n=3))
     assert [it["token_ids"] for it in reply["choices"]] == [alone(prefill, text)] * 3
     assert loaded(decode) - before == page_bytes(200)
+    is_empty(prefill)
+    assert freed(prefill, "expired") == expired
 
 
 def test_wrong_parameters_fail_their_request_alone_and_make_nobody_dial(servers):
@@ -107,10 +110,11 @@ def test_one_requests_parameters_give_another_nothing_and_take_nothing_away(serv
 
 def test_blocks_come_back_at_once_if_decode_rejects_the_request(servers):
     (prefill, decode), text = servers, prompt(100)
-    before = freed(prefill, "read")
+    before, params = freed(prefill, "read"), prefill.prefill(text)
     with pytest.raises(Failed, match="400"):
-        tokens(decode, text, kv_transfer_params=prefill.prefill(text), max_tokens=5000)
+        tokens(decode, text, kv_transfer_params=params, max_tokens=5000)
     eventually(lambda: freed(prefill, "read") == before + 1)
+    assert tokens(decode, text, kv_transfer_params=params) == alone(prefill, text)
 
 
 def test_blocks_come_back_if_decode_never_comes_and_are_then_not_read(servers):
@@ -126,22 +130,37 @@ def test_blocks_come_back_if_decode_never_comes_and_are_then_not_read(servers):
 
 def test_a_request_that_waits_at_decode_keeps_its_blocks_or_frees_them_if_it_is_aborted(servers):
     (prefill, decode), patient, impatient = servers, prompt(100), prompt(100)
-    before = freed(prefill, "read")
-    decode.call("pause?mode=keep&clear_cache=false", {})
-    try:
-        with ThreadPoolExecutor() as pool:
-            waiting = pool.submit(
-                tokens, decode, patient, kv_transfer_params=prefill.prefill(patient)
-            )
-            with pytest.raises(TimeoutError):
-                tokens(decode, impatient, kv_transfer_params=prefill.prefill(impatient), timeout=1)
-            eventually(lambda: freed(prefill, "read") == before + 1)
-            time.sleep(LEASE)
-            decode.call("resume", {})
-    finally:
-        decode.call("resume", {})
-    assert waiting.result() == alone(prefill, patient)
+    before, deadline = freed(prefill, "read"), time.monotonic() + 2 * LEASE + 2
+
+    def keep_busy():
+        with contextlib.suppress(TimeoutError):
+            tokens(decode, prompt(10), max_tokens=2000, n=8, timeout=deadline - time.monotonic())
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(keep_busy)
+        eventually(lambda: decode.metric("num_requests_waiting") > 0)
+        waiting = pool.submit(tokens, decode, patient, kv_transfer_params=prefill.prefill(patient))
+        with pytest.raises(TimeoutError):
+            tokens(decode, impatient, kv_transfer_params=prefill.prefill(impatient), timeout=1)
+        eventually(lambda: freed(prefill, "read") == before + 1)
+        assert waiting.result() == alone(prefill, patient)
+        assert time.monotonic() >= deadline
     eventually(lambda: freed(prefill, "read") == before + 2)
+
+
+@pytest.mark.long
+def test_prefill_can_pause_while_a_request_waits_at_a_paused_decode(servers):
+    (prefill, decode), text = servers, prompt(100)
+    decode.call("pause?mode=keep", {})
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(tokens, decode, text, kv_transfer_params=prefill.prefill(text))
+        try:
+            prefill.call("pause?mode=keep", {}, timeout=60)
+        finally:
+            for server in servers:
+                server.call("resume", {})
+        with pytest.raises(Failed, match="500"):
+            waiting.result()
 
 
 def test_a_request_that_is_aborted_in_mid_load_frees_its_blocks_for_good(servers):
@@ -181,6 +200,7 @@ def test_a_weight_update_gives_vllms_own_checksums(servers, model, start):
     assert compare() == {"match": True, "mismatches": []}
     server.call("resume", {})
     assert alone(server, text) == expected
+    assert hand_over(*servers, prompt(50)) == page_bytes(50)
     assert "39 tensors went straight into the model, and 0 through its loader" in server.log
     size = sum(it.stat().st_size for it in model.glob("*.safetensors"))
     assert 1.98 * size < server.metric("tensorlane_weight_bytes_total") < 2.02 * size

@@ -15,7 +15,7 @@ def held(heads, size, rank):
 
 def part(heads, size, content=64, is_replicated=False):
     shape = [1, 1, heads if is_replicated else max(heads // size, 1), 16, content]
-    return Part(0, 0, 16, shape, [0, 1, 2, 3, 4], is_replicated)
+    return Part(0, 0, 16, "float16", shape, [0, 1, 2, 3, 4], is_replicated)
 
 
 def engine(size, part):
@@ -48,5 +48,8 @@ def test_caches_that_do_not_pair_say_how():
     assert "128] on each of 2" in mismatch(ours, engine(2, part(4, 2, content=128)))
     assert "block size is 32 there and 16" in mismatch(
         ours, engine(2, part(4, 2)._replace(block_size=32))
+    )
+    assert "is bfloat16 there and float16" in mismatch(
+        ours, engine(2, part(4, 2)._replace(dtype="bfloat16"))
     )
     assert "no cache for layer" in mismatch(ours, Engine({}, ours.stages, {}))

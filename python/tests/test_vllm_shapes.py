@@ -84,6 +84,9 @@ def test_each_kind_of_cache_goes_from_one_rank_to_three_and_back(serve, tmp_path
         for length in 1, 2, 32, 33, 63, 64, 65, 66, 95, 96, 97:
             assert hand_over(prefill, decode, prompt(length)) > 0 or length == 1
         hand_over(prefill, decode, shared + prompt(70))
+        text = prompt(100)
+        both = prefill.prefill(text) | {"do_remote_decode": True}
+        assert tokens(decode, text, kv_transfer_params=both) == alone(prefill, text)
 
 
 def test_servers_that_differ_refuse_each_other_and_say_how(serve, tmp_path):
@@ -117,6 +120,14 @@ def test_servers_that_differ_refuse_each_other_and_say_how(serve, tmp_path):
     assert read == [1, 1, 0, 1]
     (moved,) = serve(same, flags(model_id=str(model)))
     assert hand_over(moved, decode, prompt(100)) == page_bytes(100)
+
+
+def test_recurrent_states_of_two_dtypes_of_one_size_are_refused(serve, tmp_path):
+    dtypes = [flags("--mamba-cache-dtype", it) for it in ("float16", "bfloat16")]
+    (prefill, decode), text = serve(save("recurrent", tmp_path), *dtypes), prompt(100)
+    with pytest.raises(Failed, match="500"):
+        tokens(decode, text, kv_transfer_params=prefill.prefill(text))
+    assert "is float16 there and bfloat16 here" in decode.log
 
 
 def test_a_server_with_no_secret_does_not_start(serve, tmp_path):

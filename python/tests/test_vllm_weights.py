@@ -10,7 +10,7 @@ import tensorlane as tl
 from servers import ENVIRONMENT, PYTHON, Failed
 from tensorlane import weights
 from vllm_models import prompt, save
-from vllm_pairs import SMALL_CACHE, WEIGHTS, alone
+from vllm_pairs import SMALL_CACHE, WEIGHTS, alone, flags, hand_over, page_bytes, tokens
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 TRAINER = Path(__file__).parent / "ranks/vllm_trainer.py"
@@ -91,6 +91,27 @@ def test_a_plain_publisher_serves_too_and_a_failed_update_leaves_the_server_able
                 update(version=version)
         update(version=4)
     assert checksums(server) == baseline
+
+
+def test_no_cache_is_loaded_across_a_weight_update(serve, start, tmp_path):
+    model, trained = save("full", tmp_path / "model"), save("full", tmp_path / "trained", seed=1)
+    prefill, decode = serve(model, flags(*WEIGHTS), flags(*WEIGHTS, "--tensor-parallel-size", 3))
+
+    def update(server, versions):
+        server.call("pause", {})
+        start(
+            PYTHON, TRAINER, trained, server.url, env=ENVIRONMENT | {"VERSIONS": versions}
+        ).finish(quiet=False)
+        server.call("resume", {})
+
+    text = prompt(100)
+    update(decode, "2")
+    with pytest.raises(Failed, match="500"):
+        tokens(decode, text, kv_transfer_params=prefill.prefill(text))
+    assert "the weights are as loaded there and version 2 of policy here" in decode.log
+    # The same weights, under another number.
+    update(prefill, "4")
+    assert hand_over(prefill, decode, text) == page_bytes(100)
 
 
 @pytest.mark.usefixtures("only_loopback")

@@ -24,7 +24,13 @@ KINDS = {
     ),
     "recurrent": (
         "lfm2",
-        {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
+        {
+            "layer_types": ["conv", "full_attention"] * 2,
+            "block_auto_adjust_ff_dim": False,
+            "conv_dim": 192,
+            "block_dim": 192,
+            "block_ff_dim": 192,
+        },
     ),
     "latent": (
         "deepseek_v2",

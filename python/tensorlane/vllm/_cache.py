@@ -43,22 +43,16 @@ class Cache:
             group = cache_config.kv_cache_groups[index]
             blocks = cache_config.pool_num_blocks(cache_config.block_pool_ids[index])
             for layer, spec in group.kv_cache_specs.items():
-                if not spec.has_layer_views:
-                    raise InvalidArgument(
-                        f"TensorlaneConnector cannot move a {type(spec).__name__}"
-                    )
-                is_replicated = getattr(spec, "max_tp_shards", 0) == 1 or getattr(
-                    spec, "tp_replicated", False
-                )
-                for component, view in spec.slice_for_tp_transfer(
-                    layers[layer].view(torch.uint8)
-                ).items():
-                    name = f"{layer}/{component}".rstrip("/")
+                for name, view in _components(layer, spec, layers[layer]):
                     view = self._views[name] = view.unflatten(0, (blocks, -1))
-                    order = [0, *sorted(range(1, view.ndim), key=view.stride, reverse=True)]
-                    shape = [1, *view.shape[1:]]
                     self.parts[name] = Part(
-                        place.stage, index, group.block_size, shape, order, is_replicated
+                        stage=place.stage,
+                        group=index,
+                        block_size=group.block_size,
+                        dtype=_dtype(spec),
+                        shape=[1, *view.shape[1:]],
+                        order=[0, *sorted(range(1, view.ndim), key=view.stride, reverse=True)],
+                        is_replicated=_is_replicated(spec),
                     )
         self._in_order = {
             name: it.permute(self.parts[name].order) for name, it in self._views.items()
@@ -109,6 +103,26 @@ class Cache:
                 piece = _Piece(name, (ours.group, theirs.group), tuple(heads), view)
                 pieces.append((engine.stages[theirs.stage][share.rank][0], piece))
         return pieces
+
+
+def _components(layer: str, spec: Any, cache: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """The views of a layer's bytes whose second axis the ranks divide, each with its name."""
+    if not spec.has_layer_views:
+        raise InvalidArgument(f"TensorlaneConnector cannot move a {type(spec).__name__}")
+    views = spec.slice_for_tp_transfer(cache.view(torch.uint8))
+    return [(f"{layer}/{name}".rstrip("/"), view) for name, view in views.items()]
+
+
+def _dtype(spec: Any) -> str:
+    """A recurrent layer has one for each state, and a quantized one has a format too."""
+    dtypes = getattr(spec, "dtypes", None) or [getattr(spec, "dtype", "bytes")]
+    mode = getattr(spec, "kv_quant_mode", None)
+    names = [*dtypes, mode and mode.name, getattr(spec, "cache_dtype_str", None)]
+    return ", ".join(str(it).removeprefix("torch.") for it in names if it)
+
+
+def _is_replicated(spec: Any) -> bool:
+    return getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)
 
 
 def _as_index(rows: list[int]) -> slice | list[int]:

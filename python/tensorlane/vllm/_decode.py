@@ -10,6 +10,7 @@ from ._layout import Engine, Refusal, mismatch
 from ._leases import Leases
 from ._messages import Load
 from ._options import logger
+from ._samples import sample_of
 from ._ticket import FIELD, Signer, Ticket, digest
 
 _MAX_SEEN = 1 << 14
@@ -61,12 +62,16 @@ class Decode:
             # with an error. If that request came here, what became of the blocks is settled.
             if ticket.name not in self._seen:
                 self._leases.hold(request.request_id, ticket)
+                self._seen[ticket.name] = request.request_id
             return _Waiting()
         leader = self._seen.setdefault(ticket.name)
         if ticket.prompt != digest(request, min(ticket.tokens, request.num_prompt_tokens)):
             raise Refusal("its kv_transfer_params are for another prompt")
         if leader is not None:
             return _Waiting(leader=leader)
+        if (sample := sample_of(request)) and sample[1] > 0:
+            # With data parallelism the first is at another engine, which will free the blocks.
+            return _Waiting(leader=f"0_{sample[0]}")
         self._leases.hold(request.request_id, ticket)
         if difference := mismatch(engine, ticket.engine):
             raise Refusal(f"the prefill server differs: {difference}")

@@ -22,6 +22,7 @@ class Part(NamedTuple):
     stage: int
     group: int
     block_size: int
+    dtype: str
     shape: list[int]
     """In bytes, and with one block."""
     order: list[int]
@@ -79,6 +80,8 @@ def mismatch(ours: Engine, theirs: Engine) -> str | None:
     for name, part in ours.parts.items():
         if (other := theirs.parts.get(name)) is None:
             return f"it has no cache for {name}"
+        if part.dtype != other.dtype:
+            return f"the dtype of {name} is {other.dtype} there and {part.dtype} here"
         if part.block_size != other.block_size:
             return f"the block size is {other.block_size} there and {part.block_size} here"
         if not _can_pair(part, ours.size, other, theirs.size):

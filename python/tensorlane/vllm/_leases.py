@@ -18,18 +18,27 @@ _TICK = 0.25
 
 
 class Leases:
-    """It renews on a thread of its own, which a long step or a paused engine does not hold up."""
+    """It renews on a thread of its own, which a long step does not hold up.
+
+    An engine that has taken no step for a whole lease is paused or stuck, and renews no more.
+    Prefill could otherwise never pause, since that waits for its blocks.
+    """
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._changed = threading.Condition()
         # By request id, with the time of the next renewal.
         self._held: dict[str, tuple[Ticket, float]] = {}
+        self._alive_at = 0.0
         threading.Thread(target=self._renew, name="tensorlane-leases", daemon=True).start()
+
+    def record_step(self) -> None:
+        self._alive_at = time.monotonic()
 
     def hold(self, request_id: str, ticket: Ticket) -> None:
         with self._changed:
             if not self._held:
+                self.record_step()
                 self._changed.notify()
             self._held[request_id] = ticket, time.monotonic() + _TICK
 
@@ -57,7 +66,8 @@ class Leases:
                 due = {key: it for key, (it, then) in self._held.items() if then <= now}
                 self._held |= {key: (it, now + it.lease / 4) for key, it in due.items()}
             for ticket in due.values():
-                self._ask(worker.renew, ticket)
+                if now - self._alive_at < ticket.lease:
+                    self._ask(worker.renew, ticket)
 
     def close(self) -> None:
         self._directory.worker.close(1)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import vllm
+from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 
 from ._decode import Decode
 from ._layout import Engine
@@ -42,6 +43,9 @@ class Scheduler:
         if not isinstance(request.kv_transfer_params, dict):
             request.kv_transfer_params = None
             return
+        # The workers would shift the prompt's positions by it, in blocks that others share. A
+        # server that has the prompt's images works it out for itself.
+        request.kv_transfer_params.pop(MROPE_POSITION_DELTA_KEY, None)
         if request.kv_transfer_params.get("do_remote_decode") and self._prefill:
             self._prefill.begin(request)
         if request.kv_transfer_params.get("do_remote_prefill"):
@@ -57,14 +61,21 @@ class Scheduler:
         self.decode.finish(request)
         params: dict[str, Any] = {"do_remote_prefill": False, "do_remote_decode": False}
         if kept := self._prefill and self._prefill.finish(request, tables, self._engine):
-            ticket, self._orders.publish[request.request_id] = kept
-            return True, params | {"do_remote_prefill": True, FIELD: self._signer.write(ticket)}
+            ticket, publish = kept
+            if publish:
+                self._orders.publish[request.request_id] = publish
+            return publish is not None, params | {
+                "do_remote_prefill": True,
+                FIELD: self._signer.write(ticket),
+            }
         # A proxy that is told nothing may pass its own parameters on to decode.
         return False, params if (request.kv_transfer_params or {}).get("do_remote_decode") else None
 
     def take_orders(self, tokens: int) -> Orders:
         """For a step that computes so many tokens."""
         orders, self._orders = self._orders, Orders()
+        if self._leases:
+            self._leases.record_step()
         # The step before may still be running.
         orders.is_idle, self._was_empty = self._was_empty and not tokens, not tokens
         return orders

@@ -11,8 +11,9 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from .._errors import Error
+from .._errors import Error, FailedPrecondition
 from .._native import Handle, Publication, Tensor
+from . import _identity
 from ._cache import Cache, Place
 from ._layout import read_engine
 from ._messages import Load, Publish, Rank
@@ -23,6 +24,8 @@ from ._options import Options, logger
 _NO_STREAM = -1
 # The longest that a new request waits for an idle engine to notice it.
 _REST = 0.01
+# The member of a publication that says which weights made it. No layer has such a name.
+_WEIGHTS = "the weights"
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Transfers:
         return Rank(self._worker.name, self._worker.address, backends, self._cache.parts)
 
     def publish(self, request_id: str, order: Publish) -> None:
-        value = self._cache.value(order.blocks)
+        value = {**self._cache.value(order.blocks), _WEIGHTS: _identity.labels}
         self._published[request_id] = self._worker.publish(
             order.name, value, readers=1, lease=self._lease, stream=_NO_STREAM
         )
@@ -87,7 +90,7 @@ class Transfers:
                     peer,
                     order.name,
                     0,
-                    select,
+                    select | {_WEIGHTS: None},
                     out,
                     None,
                     order.timeout,
@@ -130,7 +133,7 @@ class Transfers:
             for handle in [it for it in loading.handles if it.done()]:
                 loading.handles.remove(handle)
                 try:
-                    handle.wait()
+                    _check_weights(handle.wait()[_WEIGHTS])
                 except Error as error:
                     self._fail(request_id, error)
             # vLLM reuses the blocks once it hears of this, and only a handle that is done has
@@ -153,3 +156,10 @@ class Transfers:
 
     def close(self) -> None:
         self._worker.close(0)
+
+
+def _check_weights(theirs: list[str]) -> None:
+    if set(theirs).isdisjoint(ours := _identity.labels):
+        raise FailedPrecondition(
+            f"the prefill server differs: the weights are {theirs[0]} there and {ours[0]} here"
+        )

@@ -19,6 +19,7 @@ from .._values import TensorSpec
 from .._worker import Worker
 from ..weights import Shard, Subscriber
 from ..weights._arguments import number
+from . import _identity
 from ._metrics import unreported
 from ._options import listen_address, logger, new_name
 
@@ -63,6 +64,8 @@ class WeightEngine(WeightTransferEngine):
         self._connected: tuple[Worker, Subscriber, InitInfo] | None = None
         # The target model's, and perhaps a draft model's.
         self._plans: dict[torch.nn.Module, _Plan] = {}
+        self._target, self._as_loaded = self.model, _identity.sample(self.model)
+        self._received: str | None = None
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         host = listen_address(None).rpartition(":")[0]
@@ -78,16 +81,18 @@ class WeightEngine(WeightTransferEngine):
 
     def start_weight_update(self) -> None:
         self._connection()
+        self._received = None
         reload.start_reload(self.model)
 
-    def _connection(self) -> tuple[Subscriber, float]:
+    def _connection(self) -> tuple[Subscriber, InitInfo]:
         if self._connected is None:
             raise FailedPrecondition("init_weight_transfer_engine has not been called")
-        return self._connected[1], self._connected[2].timeout
+        return self._connected[1:]
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         # Each rank could find another version to be the newest, so there is no `None`.
-        (subscriber, timeout), version = self._connection(), number(update_info.version, "version")
+        (subscriber, info), version = self._connection(), number(update_info.version, "version")
+        timeout = info.timeout
         specs, before = subscriber.describe(version, timeout), subscriber.stats()
         plan = self._plans.get(self.model)
         if plan is None or plan.specs != specs:
@@ -112,7 +117,7 @@ class WeightEngine(WeightTransferEngine):
             raise
         for name in plan.written:
             mark_loaded(self.model, name)
-        after = subscriber.stats()
+        self._received, after = f"version {version} of {info.name}", subscriber.stats()
         trainers, relays = (
             after.from_trainers - before.from_trainers,
             after.from_relays - before.from_relays,
@@ -128,6 +133,10 @@ class WeightEngine(WeightTransferEngine):
         # From here on vLLM may repack the parameters, or unmap them to sleep, so relaying ends.
         self._connection()[0].release()
         reload.finish_reload(self.model, self.model_config, self.device)
+        if self.model is self._target and self._received:
+            sample = _identity.sample(self.model)
+            unchanged = [_identity.AS_LOADED] if sample == self._as_loaded else []
+            _identity.labels = [self._received, sample, *unchanged]
 
     def shutdown(self) -> None:
         connected, self._connected = self._connected, None

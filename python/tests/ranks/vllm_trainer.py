@@ -1,4 +1,4 @@
-"""Sends a model's weights to vLLM servers twice: first changed, and then as they were saved.
+"""Sends a model's weights to vLLM servers: first changed, and then as they were saved.
 
 vllm_trainer.py MODEL URL...    alone, or under torchrun, which shards the model with FSDP2
 """
@@ -28,7 +28,7 @@ for url in sys.argv[2:]:
         client=HTTPVLLMWeightSyncClient(url),
         source=ModuleSource(model),
     )
-    for _ in range(2):
+    for _ in range(int(os.environ.get("VERSIONS", 2))):
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.neg_()

@@ -136,6 +136,6 @@ def causal_conv1d_update_cpu_vec(
     slots: Tensor,
     *_rest: Any,
 ) -> Tensor:
-    inputs = torch.cat([states[slots], x[..., None]], -1)
-    states[slots] = inputs[..., 1:]
+    inputs = torch.cat([states[slots].to(x.dtype), x[..., None]], -1)
+    states[slots] = inputs[..., 1:].to(states.dtype)
     return (inputs * weight).sum(-1)
