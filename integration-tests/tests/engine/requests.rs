@@ -56,7 +56,7 @@ fn an_offer_has_the_full_key_and_outlives_a_wait_that_was_dropped_unseen() {
         // The receive needs no offer once it has begun.
         let receive = offer.accept().start().unwrap();
         drop(offer);
-        assert_pattern(&receive.wait().unwrap(), len, seed);
+        assert_pattern(receive.wait().unwrap(), len, seed);
         delivery.wait().unwrap();
     }
 }

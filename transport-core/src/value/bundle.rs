@@ -77,7 +77,7 @@ impl Bundle {
 
     /// A list that Python takes as a tuple.
     pub fn tuple(members: impl IntoIterator<Item = impl Into<Value>>) -> Self {
-        Self::list(members).as_tuple_if(true)
+        Self::list(members).into_tuple_if(true)
     }
 
     /// A map whose keys may be integers, in this order.
@@ -133,7 +133,7 @@ impl<T> Bundle<T> {
         Self { outline: Arc::new(Outline { names, ..Outline::default() }), members: members.into() }
     }
 
-    pub(super) fn as_tuple_if(mut self, is_tuple: bool) -> Self {
+    pub(super) fn into_tuple_if(mut self, is_tuple: bool) -> Self {
         Arc::make_mut(&mut self.outline).is_tuple = is_tuple;
         self
     }

@@ -273,7 +273,7 @@ impl<'a> Limits<'a> {
             }
             specs.push(self.take_spec(bytes, depth + 1)?);
         }
-        Ok(Bundle::assemble(names, specs).as_tuple_if(kind == BundleKind::Tuple))
+        Ok(Bundle::assemble(names, specs).into_tuple_if(kind == BundleKind::Tuple))
     }
 
     fn take_key<'b>(&self, bytes: &mut &'b [u8], kind: BundleKind) -> Result<MemberKey<'b>> {

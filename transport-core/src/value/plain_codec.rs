@@ -152,7 +152,7 @@ mod tests {
             let ints = Vec::from_iter(ints.iter().map(|it| it >> shift));
             for plain in [Plain::from(ints), floats.into(), bools.into()] {
                 let bytes = encoded(&plain);
-                let is_its_size = |len| Ok(assert_eq!(len, plain.heap_bytes()));
+                let is_its_size = |len| { assert_eq!(len, plain.heap_bytes()); Ok(()) };
                 assert_eq!(take_plain(&mut &*bytes, is_its_size).unwrap(), plain);
                 assert!(take_plain(&mut &bytes[..bytes.len() - 1], |_| Ok(())).is_err());
             }

@@ -142,7 +142,7 @@ impl Select {
                         .push(chosen.map_err(|error| error.context(format!("member {name:?}")))?);
                 }
                 let part = Bundle::assemble(bundle.is_map().then_some(names), members);
-                Ok(part.as_tuple_if(bundle.is_tuple()).with_metadata(bundle.metadata()).into())
+                Ok(part.into_tuple_if(bundle.is_tuple()).with_metadata(bundle.metadata()).into())
             }
             (Self::Members(parts), Value::Plain(Plain::Numbers { items, is_tuple })) => {
                 let item = |(name, part): &(String, Self)| {
@@ -154,7 +154,7 @@ impl Select {
                     )
                 };
                 let items = parts.iter().map(item).collect::<Result<Vec<_>>>()?;
-                Ok(Bundle::list(items).as_tuple_if(*is_tuple).into())
+                Ok(Bundle::list(items).into_tuple_if(*is_tuple).into())
             }
             (_, Value::Plain(plain)) => {
                 Err(Error::invalid(format!("{plain} is no tensor, and is fetched whole")))
