@@ -92,14 +92,19 @@ def test_a_dead_prefill_fails_its_requests_at_once(serve, tmp_path, fault):
 
 
 def test_blocks_come_back_from_a_decode_that_dies_with_a_request_waiting(serve, tmp_path):
-    prefill, decode = serve(save("full", tmp_path), flags(kv_lease_duration=2), flags())
-    decode.call("pause?mode=keep", {})
+    prefill, decode = serve(
+        save("full", tmp_path), flags(kv_lease_duration=2), flags("--max-num-seqs", 1)
+    )
     text = prompt(100)
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(tokens, decode, text, kv_transfer_params=prefill.prefill(text))
-        time.sleep(4)
-        held = prefill.metric("kv_cache_usage_perc")
-        decode.kill()
+        try:
+            pool.submit(tokens, decode, prompt(10), max_tokens=2000, n=8)
+            eventually(lambda: decode.metric("num_requests_waiting") > 0)
+            waiting = pool.submit(tokens, decode, text, kv_transfer_params=prefill.prefill(text))
+            time.sleep(4)
+            held = prefill.metric("kv_cache_usage_perc")
+        finally:
+            decode.kill()
         with contextlib.suppress(OSError):
             waiting.result()
     assert held > 0
