@@ -37,6 +37,11 @@ def listen_address(given: str | None, offset: int = 0) -> str:
     return f"{host}:{int(port) and int(port) + offset}"
 
 
+def any_port(given: str | None = None) -> str:
+    """The host of `listen_address`, with any free port."""
+    return f"{listen_address(given).rpartition(':')[0]}:0"
+
+
 def new_name(role: str) -> str:
     """A worker name that no other has, or will have after a restart."""
     return f"{role}-{uuid.uuid4().hex[:16]}"
@@ -70,6 +75,6 @@ class Options:
 
     def start_scheduler(self) -> Directory:
         """A worker that only dials, and moves no tensors."""
-        host = listen_address(self._listen).rpartition(":")[0]
         settings = {name: it for name, it in self._settings.items() if name != "advertise"}
-        return Directory(new_name("scheduler"), settings | {"listen": f"{host}:0", "cuda": False})
+        settings |= {"listen": any_port(self._listen), "cuda": False}
+        return Directory(new_name("scheduler"), settings)

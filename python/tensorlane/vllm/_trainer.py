@@ -10,7 +10,7 @@ from .._errors import InvalidArgument
 from .._worker import Worker
 from ..weights import Publisher, Shard
 from . import register
-from ._options import listen_address
+from ._options import any_port
 
 _ROOT = "trainer"
 
@@ -48,7 +48,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
         if info.size > 1 and info.address is None and not torch.distributed.is_initialized():
             raise InvalidArgument("several ranks need rank 0's `address`, or torch.distributed")
         self._size, self.version = info.size, 0
-        anywhere = f"{listen_address(None).rpartition(':')[0]}:0"
+        anywhere = any_port()
         self.worker = Worker(f"{_ROOT}:{info.rank}", (info.is_sender and info.address) or anywhere)
         addresses = [self.worker.address if info.is_sender else info.address]
         if info.size > 1 and info.address is None:

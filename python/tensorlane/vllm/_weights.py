@@ -21,7 +21,7 @@ from ..weights import Shard, Subscriber
 from ..weights._arguments import number
 from . import _identity
 from ._metrics import unreported
-from ._options import listen_address, logger, new_name
+from ._options import any_port, logger, new_name
 
 # The most that is fetched at a time of what only the model's own loader can place.
 _BATCH_BYTES = 1 << 30
@@ -68,8 +68,7 @@ class WeightEngine(WeightTransferEngine):
         self._received: str | None = None
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        host = listen_address(None).rpartition(":")[0]
-        worker = Worker(new_name("vllm-weights"), f"{host}:0")
+        worker = Worker(new_name("vllm-weights"), any_port())
         try:
             worker.add_peer(init_info.root, init_info.address)
             subscriber = Subscriber(worker, init_info.name, init_info.root, init_info.relay)
