@@ -209,18 +209,15 @@ impl History {
                 world.with(worker, |machine| receive(machine, request))
             }
         };
-        if let Ok(Started { id, slot }) = started {
-            let (tag, memory) = ((kind < 4).then_some(tag), has_memory.then_some(memory));
-            self.operations.push(Operation {
-                worker,
-                incarnation,
-                id,
-                slot,
-                tag,
-                memory,
-                ended: false,
-            });
+        if let Ok(started) = started {
+            self.track(worker, started, (kind < 4).then_some(tag), has_memory.then_some(memory));
         }
+    }
+
+    fn track(&mut self, worker: usize, started: Started, tag: Option<u64>, memory: Option<Value>) {
+        let (Started { id, slot }, ended) = (started, false);
+        let incarnation = incarnation(&self.world.machines[worker]);
+        self.operations.push(Operation { worker, incarnation, id, slot, tag, memory, ended });
     }
 
     /// Accepts, rejects or drops an open offer. An offer may be answered more than once.
@@ -249,18 +246,9 @@ impl History {
                 let (step, key, placement) = (offer.step, offer.key.clone(), Placement::default());
                 let wanted = Wanted::Offer(Box::new(offer.id.clone()));
                 let request = ReceiveRequest { step, key, wanted, out, placement };
-                if let Ok(Started { id, slot }) = world.with(worker, |it| receive(it, request)) {
+                if let Ok(started) = world.with(worker, |it| receive(it, request)) {
                     self.answers += 1;
-                    let (tag, ended) = (None, false);
-                    self.operations.push(Operation {
-                        worker,
-                        incarnation,
-                        id,
-                        slot,
-                        tag,
-                        memory,
-                        ended,
-                    });
+                    self.track(worker, started, None, memory);
                 }
             }
         }
