@@ -3,6 +3,7 @@
 //! Senders take turns. A value that has failed such a receive goes to the back, and if it did not
 //! fit, the next receive that it would fail in the same way passes it over. While other values wait,
 //! a sender whose value is being taken has to answer pings, or it loses the receive to them.
+//! So has one whose offer is being accepted, or it loses its turns at the inboxes.
 
 use std::{
     collections::BTreeSet,
@@ -70,7 +71,7 @@ impl SenderWatch {
         Some(taker)
     }
 
-    /// A receive from any peer is taking a value that its sender has yet to send.
+    /// An accept, or a receive from any peer, is taking a value that its sender has yet to send.
     pub fn watch(&mut self, env: &mut Env, taker: ReceiveId) {
         self.takers.insert(taker);
         self.schedule(env);

@@ -1,10 +1,10 @@
 //! What happens to transfers and sessions, and the passing of time.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
 use hashbrown::HashSet;
 
-use super::{Inbound, any_peer::check_sender, matching::Rematch};
+use super::{Inbound, Wanted, any_peer::check_sender, matching::Rematch};
 use crate::{
     Error, Result, Value,
     protocol::{
@@ -150,14 +150,19 @@ impl Inbound {
         self.fail_and_discard(cx, (Vec::new(), &reason), (gaps, &reason));
     }
 
-    /// Takes receives from any peer away from senders that have stalled, and says when to call again.
+    /// Finds senders that have stalled, takes receives from any peer away from them, and says when to
+    /// call again.
     pub fn tick(&mut self, cx: &mut Context) -> Option<Instant> {
         let (takers, passed_over) = self.watch.take_due(cx.env.now());
-        let mut pinged = HashSet::new();
+        let (mut pinged, mut accepted) = (HashSet::new(), BTreeSet::new());
         for id in takers {
             let Some(receive) = self.receives.get_mut(id) else { continue };
             let Some(sender) = receive.sender() else { continue };
             self.watch.watch(&mut cx.env, id);
+            if let Wanted::Offer(_) = receive.wanted() {
+                accepted.insert(sender);
+                continue;
+            }
             let (step, key) = (receive.operation().step(), receive.operation().key().clone());
             let Some(queue) = self.queues.get(step, key.edge()) else { continue };
             let others = || queue.heads().map(|(peer, _)| peer).filter(|peer| *peer != sender);
@@ -171,6 +176,13 @@ impl Inbound {
                 self.step(cx, id, None);
             }
         }
+        // An accept keeps its value. The answers only decide whose is offered next.
+        let unsent = self.inboxes.heads().filter(|(_, value)| !self.arrivals[*value].is_held());
+        let mut others = Some(unsent.map(|(peer, _)| peer));
+        for sender in accepted {
+            check_sender(cx, sender, || others.take());
+        }
+        drop(others);
         passed_over.into_iter().for_each(|edge| self.pending_matches.push(Rematch::Edge(edge)));
         self.match_pending(cx);
         self.watch.next_tick()

@@ -84,6 +84,13 @@ struct Inbox {
     waiters: BTreeSet<ReceiveId>,
 }
 
+impl Inbox {
+    /// The next value of each sender.
+    fn heads(&self) -> impl Iterator<Item = (PeerId, (Turn, ArrivalId))> {
+        self.values.iter().filter_map(|(peer, values)| Some((*peer, *values.first()?)))
+    }
+}
+
 struct Record {
     turn: Turn,
     holder: Option<ReceiveId>,
@@ -236,6 +243,11 @@ impl Inboxes {
         !self.ready.is_empty()
     }
 
+    /// The next value of each sender, in each inbox.
+    pub fn heads(&self) -> impl Iterator<Item = (PeerId, ArrivalId)> {
+        self.open.values().flat_map(Inbox::heads).map(|(peer, (_, id))| (peer, id))
+    }
+
     /// A waiter, the value whose turn it is, and whether other senders have any. Senders take turns,
     /// but for those that are `stalled`. The longer of two prefixes has the first choice.
     pub fn next(
@@ -243,14 +255,13 @@ impl Inboxes {
         mut stalled: impl FnMut(PeerId) -> bool,
     ) -> Option<(ReceiveId, ArrivalId, bool)> {
         loop {
-            if let Some(Inbox { values, waiters, .. }) = self.open.get(self.ready.last()?)
-                && let Some(waiter) = waiters.first()
-                && let Some((_, (_, id))) = values
-                    .iter()
-                    .filter_map(|(peer, values)| Some((*peer, *values.first()?)))
+            if let Some(inbox) = self.open.get(self.ready.last()?)
+                && let Some(waiter) = inbox.waiters.first()
+                && let Some((_, (_, id))) = inbox
+                    .heads()
                     .min_by_key(|&(peer, head)| (stalled(peer), self.served.get(&peer), head))
             {
-                return Some((*waiter, id, values.len() > 1));
+                return Some((*waiter, id, inbox.values.len() > 1));
             }
             self.ready.pop_last();
         }

@@ -123,11 +123,11 @@ impl Inbound {
         if let Some(peer) = cx.peers.get_mut(arrival.peer()) {
             peer.stop_waiting(receive.operation().id());
         }
+        if matches!(receive.wanted(), Wanted::Any | Wanted::Offer(_)) && !arrival.is_held() {
+            self.watch.watch(&mut cx.env, id);
+        }
         if matches!(receive.wanted(), Wanted::Any) {
             self.receives.set_sender(id, arrival.peer());
-            if !arrival.is_held() {
-                self.watch.watch(&mut cx.env, id);
-            }
         }
         self.step(cx, id, None);
     }

@@ -1,4 +1,4 @@
-//! Telling whether a sender has stalled, for receives from any peer.
+//! Telling whether a sender has stalled, for inboxes and receives from any peer.
 
 use std::time::{Duration, Instant};
 

@@ -8,6 +8,7 @@ mod fabric;
 mod history;
 mod random;
 mod scale;
+mod stalls;
 mod star;
 mod stream;
 mod task;

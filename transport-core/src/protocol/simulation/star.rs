@@ -150,7 +150,7 @@ impl Star {
         step: u64,
         wanted: Wanted,
     ) -> (Option<PeerId>, ReceiveRequest) {
-        let peer = (!matches!(wanted, Wanted::Any)).then(|| self.id(at, from));
+        let peer = wanted.names_peer().then(|| self.id(at, from));
         let (key, placement) = (Key::new(name(from), name(at), "k"), Default::default());
         (peer, ReceiveRequest { step, key, wanted, out: None, placement })
     }
