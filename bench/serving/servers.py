@@ -75,6 +75,7 @@ class Server:
             env={**os.environ, **ENVIRONMENT, **(env or {})},
             start_new_session=True,
         )
+        self.group = self._process.pid
 
     @property
     def log(self) -> str:
@@ -91,7 +92,7 @@ class Server:
 
     def signal(self, number: int) -> None:
         """To each of its processes."""
-        os.killpg(self._process.pid, number)
+        os.killpg(self.group, number)
 
     def kill(self) -> None:
         if self._process.returncode is None:

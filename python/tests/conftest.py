@@ -6,6 +6,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,18 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def stop(pid):
+    """Stops a process, or the group `-pid`, and waits for that: its threads run on for a while."""
+
+    def is_running(process):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            state, _, group, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
+            return pid in (int(process.name), -int(group)) and state not in b"TZ"
+
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: not any(map(is_running, Path("/proc").glob("[0-9]*"))))
 
 
 def kinds(worker):

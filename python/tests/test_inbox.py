@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorlane as tl
-from conftest import LARGE, PATIENCE, SMALL, eventually, kinds
+from conftest import LARGE, PATIENCE, SMALL, eventually, kinds, stop
 from tensorlane import weights
 
 SIZES = [0, SMALL, LARGE // 8, 4 * LARGE]
@@ -209,17 +209,19 @@ SENDER = """
 """
 
 
-def test_a_sender_that_has_stopped_is_passed_over(pair, python):
+@pytest.mark.parametrize("after_the_offer", [False, True])
+def test_a_sender_that_has_stopped_is_passed_over(pair, python, after_the_offer):
     a, b = pair
-    stopped = python(SENDER, b.address, 3)
+    stopped, inbox = python(SENDER, b.address, 3), b.incoming()
     has(b, 3)
-    stopped.send_signal(signal.SIGSTOP)
+    offer = next(inbox) if after_the_offer else None
+    stop(stopped.pid)
     for number in range(4):
         a.send("b", "job", number)
     has(b, 7)
-    inbox = b.incoming()
+    # Before the offer it is pinged at once. After it, that takes a tick, which may come late.
     with pytest.raises(tl.DeadlineExceeded):
-        next(inbox).accept(timeout=0.5).wait()
+        (offer or next(inbox)).accept(timeout=2 if after_the_offer else 0.5).wait()
     assert [take(inbox) for _ in range(4)] == [("a", number) for number in range(4)]
     stopped.send_signal(signal.SIGCONT)
     assert [take(inbox)[0] for _ in range(3)] == ["c"] * 3

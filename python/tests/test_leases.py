@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorlane as tl
-from conftest import LARGE, PATIENCE, SMALL, eventually, kinds
+from conftest import LARGE, PATIENCE, SMALL, eventually, kinds, stop
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_a_fetch_that_outlasts_the_lease_fails_and_holds_nothing_up(pair, python
         a.address,
     )
     assert reader.line() == "waiting"
-    reader.send_signal(signal.SIGSTOP)
+    stop(reader.pid)
     publication = a.publish("kv", np.ones(4 * LARGE), readers=1, lease=PATIENCE)
     publication.renew(0.2)
     assert publication.wait(5) == "expired"

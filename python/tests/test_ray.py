@@ -12,7 +12,7 @@ from ray.experimental.rdt import rdt_store
 
 import tensorlane as tl
 import tensorlane.ray
-from conftest import LARGE, PATIENCE, eventually
+from conftest import LARGE, PATIENCE, eventually, stop
 
 tensorlane.ray.register()
 
@@ -123,7 +123,7 @@ def test_an_abort_ends_a_stalled_transfer_and_spares_both_actors(source, reader)
     assert get(reader.check.remote(source.make.remote(1)))
     manager = ray._private.worker.global_worker.rdt_manager
     transfers, watch = [], manager._unmonitored_transfers.put
-    os.kill(pid, signal.SIGSTOP)
+    stop(pid)
     try:
         with pytest.MonkeyPatch.context() as patch:
             # Ray aborts a transfer once its deadline has passed, so give it one that has.
@@ -196,7 +196,7 @@ def test_an_actor_that_is_restarted_is_a_source_and_a_reader_again(source, reade
 
     # This time with a result and a transfer in flight, which Ray retries.
     pid = get(phoenix.pid.remote())
-    os.kill(pid, signal.SIGSTOP)
+    stop(pid)
     results = [reader.check.remote(phoenix.make.remote(LARGE)), phoenix.check.remote(kept)]
     os.kill(pid, signal.SIGKILL)
     assert get(results) == [True, True]
@@ -261,7 +261,7 @@ def test_processes_that_ray_never_tells_of_the_transport_can_use_it(source, read
 def test_a_source_may_be_paused_for_longer_than_the_usual_limits(source, reader):
     assert get(reader.check.remote(source.make.remote(1)))
     reference, pid = source.make.remote(LARGE), get(source.pid.remote())
-    os.kill(pid, signal.SIGSTOP)
+    stop(pid)
     try:
         result = reader.check.remote(reference)
         assert not ray.wait([result], timeout=12)[0]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import eventually, vllm_servers
+from conftest import eventually, stop, vllm_servers
 from servers import ENVIRONMENT, PYTHON, Failed
 from vllm_models import prompt, save
 from vllm_pairs import WEIGHTS, alone, flags, hand_over, is_empty, loaded, loads, page_bytes, tokens
@@ -168,7 +168,7 @@ def test_a_request_that_is_aborted_in_mid_load_frees_its_blocks_for_good(servers
     hand_over(prefill, decode, prompt(10))
     expected, before, moved = alone(prefill, later), loads(decode, "aborted"), loaded(decode)
     params = prefill.prefill(text)
-    prefill.signal(signal.SIGSTOP)
+    stop(-prefill.group)
     try:
         with pytest.raises(TimeoutError):
             tokens(decode, text, kv_transfer_params=params, timeout=1)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conftest import eventually
+from conftest import eventually, stop
 from servers import Failed
 from vllm_models import prompt, save
 from vllm_pairs import alone, flags, hand_over, is_empty, loaded, loads, page_bytes, tokens
@@ -78,7 +78,10 @@ def test_a_dead_prefill_fails_its_requests_at_once(serve, tmp_path, fault):
     if fault != "killed before any contact":
         hand_over(prefill, decode, prompt(10))
     requests = [(text, prefill.prefill(text)) for text in (prompt(100), prompt(100))]
-    prefill.signal(signal.SIGSTOP if fault == "stopped" else signal.SIGKILL)
+    if fault == "stopped":
+        stop(-prefill.group)
+    else:
+        prefill.signal(signal.SIGKILL)
     for text, params in requests:
         began = time.monotonic()
         with pytest.raises(Failed, match="500"):
