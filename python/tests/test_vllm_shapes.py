@@ -1,9 +1,11 @@
 """The KV connector across layouts, ranks and kinds of cache, and between servers that differ."""
 
 import itertools
+import json
 
 import pytest
 
+from conftest import eventually
 from servers import Failed, connector
 from vllm_models import prompt, save
 from vllm_pairs import alone, flags, hand_over, is_empty, loaded, loads, page_bytes, tokens
@@ -34,6 +36,14 @@ def test_a_real_model_gives_the_same_text_from_one_rank_to_three_and_back(serve)
         assert decode.metric("tensorlane_received_bytes_total", transport="tcp") == loaded(decode)
     is_empty(one, three)
     assert (loads(one, "done"), loads(three, "done")) == (1, 3)
+
+    def respond(server, params):
+        # This route takes the client's id as it is, and vLLM names a request's 18th sample so.
+        body = {"input": story, "request_id": "17_rollout", "max_output_tokens": 1}
+        return json.loads(server.call("v1/responses", body | {"kv_transfer_params": params}))
+
+    respond(one, respond(three, {"do_remote_decode": True})["kv_transfer_params"])
+    eventually(lambda: loads(one, "done") == 2)
 
 
 def test_every_layout_loads_from_every_other(serve, tmp_path):

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import tensorlane as tl
 from servers import ENVIRONMENT, PYTHON, Failed
@@ -64,8 +65,6 @@ def test_other_models_and_ways_of_loading_need_no_table(serve, start, tmp_path, 
 def test_a_plain_publisher_serves_too_and_a_failed_update_leaves_the_server_able_to_take_the_next(
     serve, tmp_path
 ):
-    from safetensors.torch import load_file
-
     (server,) = serve(save("full", tmp_path), [*SMALL_CACHE, *WEIGHTS])
     state, baseline = load_file(tmp_path / "model.safetensors"), wipe(server)
 
@@ -112,6 +111,26 @@ def test_no_cache_is_loaded_across_a_weight_update(serve, start, tmp_path):
     # The same weights, under another number.
     update(prefill, "4")
     assert hand_over(prefill, decode, text) == page_bytes(100)
+
+    # An update that fails once it has written some of the weights.
+    prefill.call("pause", {})
+    with tl.Worker("trainer", secret=ENVIRONMENT["TENSORLANE_SECRET"]) as worker:
+        info = {"name": "policy", "root": "trainer", "address": worker.address}
+        prefill.call("init_weight_transfer_engine", {"init_info": info})
+        state, publisher = (
+            load_file(model / "model.safetensors"),
+            weights.Publisher(worker, "policy"),
+        )
+        publisher.publish({name: it for name, it in state.items() if "mlp" not in name}, 5)
+        prefill.call("start_weight_update", {})
+        prefill.call("update_weights", {"update_info": {"version": 5}})
+        with pytest.raises(Failed):
+            prefill.call("finish_weight_update", {})
+    prefill.call("resume", {})
+    text = prompt(100)
+    with pytest.raises(Failed, match="500"):
+        tokens(decode, text, kv_transfer_params=prefill.prefill(text))
+    assert "the weights are partly updated" in decode.log
 
 
 @pytest.mark.usefixtures("only_loopback")

@@ -10,7 +10,7 @@ from ._layout import Engine, Refusal, mismatch
 from ._leases import Leases
 from ._messages import Load
 from ._options import logger
-from ._samples import sample_of
+from ._samples import are_spread, sample_of
 from ._ticket import FIELD, Signer, Ticket, digest
 
 _MAX_SEEN = 1 << 14
@@ -36,6 +36,7 @@ class Decode:
         """Without `leases`, this server loads nothing, and refuses every ticket."""
         self._groups, self._signer, self._leases = cache_config.kv_cache_groups, signer, leases
         self._held_back = _groups.held_back(config, cache_config)
+        self._samples_are_spread = are_spread(config)
         self._waiting: dict[str, _Waiting] = {}
         # Until their blocks are in the prefix cache.
         self._loading: set[str] = set()
@@ -69,7 +70,7 @@ class Decode:
             raise Refusal("its kv_transfer_params are for another prompt")
         if leader is not None:
             return _Waiting(leader=leader)
-        if (sample := sample_of(request)) and sample[1] > 0:
+        if self._samples_are_spread and (sample := sample_of(request)) and sample[1] > 0:
             # With data parallelism the first is at another engine, which will free the blocks.
             return _Waiting(leader=f"0_{sample[0]}")
         self._leases.hold(request.request_id, ticket)

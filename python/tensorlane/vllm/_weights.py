@@ -96,6 +96,9 @@ class WeightEngine(WeightTransferEngine):
         plan = self._plans.get(self.model)
         if plan is None or plan.specs != specs:
             plan = self._plans[self.model] = _make_plan(self.model, specs)
+        if self.model is self._target:
+            # Until the update has finished, if it ever does, no other server has these weights.
+            self._received, _identity.labels = None, [new_name("partly updated")]
         try:
             for names in _batches(plan.whole, specs):
                 batch = {
