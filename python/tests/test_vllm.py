@@ -1,7 +1,6 @@
 """The KV connector and the weight engine, on one pair of real vLLM servers."""
 
 import base64
-import contextlib
 import json
 import signal
 import socket
@@ -11,13 +10,24 @@ from pathlib import Path
 
 import pytest
 
-from conftest import eventually, stop, vllm_servers
+from conftest import PATIENCE, eventually, stop, vllm_servers
 from servers import ENVIRONMENT, PYTHON, Failed
 from vllm_models import prompt, save
-from vllm_pairs import WEIGHTS, alone, flags, hand_over, is_empty, loaded, loads, page_bytes, tokens
+from vllm_pairs import (
+    WEIGHTS,
+    abandoned,
+    alone,
+    flags,
+    hand_over,
+    is_empty,
+    loaded,
+    loads,
+    page_bytes,
+    tokens,
+)
 
 pytestmark = pytest.mark.timeout(900)
-LEASE = 3
+LEASE = 5
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +37,15 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(only_loopback, model):
-    """Their layouts differ. Decode runs one request at a time, and both bear a paused peer."""
+    """Their layouts differ, and both bear a paused peer.
+
+    The first runs one request at a time. The second has a short lease, so tests of that swap them.
+    """
     with vllm_servers() as serve:
         yield serve(
             model,
-            flags(kv_lease_duration=LEASE, silence_limit=30),
-            flags(*WEIGHTS, "--max-num-seqs", 1, silence_limit=30),
+            flags("--max-num-seqs", 1, kv_lease_duration=2 * PATIENCE, silence_limit=30),
+            flags(*WEIGHTS, kv_lease_duration=LEASE, silence_limit=30),
             env=[{"VLLM_KV_CACHE_LAYOUT": it} for it in ("LBHNC", "LBNHC")],
         )
 
@@ -85,6 +98,7 @@ def test_wrong_parameters_fail_their_request_alone_and_make_nobody_dial(servers)
         with pytest.raises(BlockingIOError):
             trap.accept()
     assert (loads(decode, "refused") - before, loaded(decode)) == (len(wrong), moved)
+    assert tokens(decode, text, kv_transfer_params=params) == alone(prefill, text)
     for odd in "text", 0, ["do_remote_prefill"]:
         try:
             assert tokens(decode, text, vllm_xargs={"kv_transfer_params": odd}) == alone(
@@ -118,7 +132,7 @@ def test_blocks_come_back_at_once_if_decode_rejects_the_request(servers):
 
 
 def test_blocks_come_back_if_decode_never_comes_and_are_then_not_read(servers):
-    (prefill, decode), text = servers, prompt(100)
+    (decode, prefill), text = servers, prompt(100)
     before, params = freed(prefill, "expired"), prefill.prefill(text)
     assert prefill.metric("kv_cache_usage_perc") > 0
     is_empty(prefill)
@@ -129,28 +143,29 @@ def test_blocks_come_back_if_decode_never_comes_and_are_then_not_read(servers):
 
 
 def test_a_request_that_waits_at_decode_keeps_its_blocks_or_frees_them_if_it_is_aborted(servers):
-    (prefill, decode), patient, impatient = servers, prompt(100), prompt(100)
-    before, deadline = freed(prefill, "read"), time.monotonic() + 2 * LEASE + 2
+    (decode, prefill), patient, impatient = servers, prompt(100), prompt(100)
+    before = freed(prefill, "read")
 
-    def keep_busy():
-        with contextlib.suppress(TimeoutError):
-            tokens(decode, prompt(10), max_tokens=2000, n=8, timeout=deadline - time.monotonic())
+    def has_waiting(count):
+        eventually(lambda: decode.metric("num_requests_waiting") == count)
 
     with ThreadPoolExecutor() as pool:
-        pool.submit(keep_busy)
-        eventually(lambda: decode.metric("num_requests_waiting") > 0)
-        waiting = pool.submit(tokens, decode, patient, kv_transfer_params=prefill.prefill(patient))
-        with pytest.raises(TimeoutError):
-            tokens(decode, impatient, kv_transfer_params=prefill.prefill(impatient), timeout=1)
-        eventually(lambda: freed(prefill, "read") == before + 1)
+        with abandoned(decode, prompt(10), max_tokens=2000, n=8):
+            has_waiting(7)
+            params = prefill.prefill(patient)
+            waiting = pool.submit(tokens, decode, patient, kv_transfer_params=params)
+            with abandoned(decode, impatient, kv_transfer_params=prefill.prefill(impatient)):
+                has_waiting(9)
+            eventually(lambda: freed(prefill, "read") == before + 1)
+            time.sleep(LEASE + 1)
+            assert (waiting.done(), freed(prefill, "read")) == (False, before + 1)
         assert waiting.result() == alone(prefill, patient)
-        assert time.monotonic() >= deadline
     eventually(lambda: freed(prefill, "read") == before + 2)
 
 
 @pytest.mark.long
 def test_prefill_can_pause_while_a_request_waits_at_a_paused_decode(servers):
-    (prefill, decode), text = servers, prompt(100)
+    (decode, prefill), text = servers, prompt(100)
     decode.call("pause?mode=keep", {})
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(tokens, decode, text, kv_transfer_params=prefill.prefill(text))
@@ -170,8 +185,8 @@ def test_a_request_that_is_aborted_in_mid_load_frees_its_blocks_for_good(servers
     params = prefill.prefill(text)
     stop(-prefill.group)
     try:
-        with pytest.raises(TimeoutError):
-            tokens(decode, text, kv_transfer_params=params, timeout=1)
+        with abandoned(decode, text, kv_transfer_params=params):
+            eventually(lambda: decode.metric("kv_cache_usage_perc") > 0)
         eventually(lambda: loads(decode, "aborted") == before + 1)
         is_empty(decode)
         # Blocks that hold nothing are the first to be used again.

@@ -1,5 +1,8 @@
 """What the tests against real vLLM servers have in common."""
 
+import contextlib
+import http.client
+import json
 import uuid
 
 from conftest import eventually
@@ -21,6 +24,15 @@ def tokens(server, prompt, **fields):
 def alone(server, prompt, **fields):
     """What one server says by itself. The salt keeps this out of later requests' prefix cache."""
     return tokens(server, prompt, cache_salt=uuid.uuid4().hex, **fields)
+
+
+@contextlib.contextmanager
+def abandoned(server, prompt, **fields):
+    """A request whose client hangs up at the end of the block, which aborts it."""
+    body = json.dumps({"prompt": prompt, "ignore_eos": True, **fields})
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as client:
+        client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        yield
 
 
 def loaded(server):
