@@ -200,6 +200,19 @@ def test_fetches_that_wait_leave_room_for_values(client):
         assert take(server.incoming("", PATIENCE)) == ("other", [0] * 10_000)
 
 
+def test_fetches_that_wait_push_values_out_for_no_more_than_half_a_senders_share(client):
+    with tl.Worker("server", max_unclaimed_bytes=LARGE) as server:
+        senders = [client(f"sender{number}", server) for number in range(10)]
+        for sender in senders * 10:
+            sender.send("server", "job", [0] * 1200)
+        has(server, 100)
+        reader = client("reader", server)
+        releases = [reader.release("server", f"kv/{it}") for it in range(5000)]
+        with pytest.raises(tl.ResourceExhausted):
+            releases[-1].wait(PATIENCE)
+        assert kinds(server).count("unclaimed") >= 100 - 10 // 2
+
+
 SENDER = """
     worker = tl.Worker("c")
     worker.add_peer("b", sys.argv[1])
@@ -212,7 +225,7 @@ SENDER = """
 @pytest.mark.parametrize("after_the_offer", [False, True])
 def test_a_sender_that_has_stopped_is_passed_over(pair, python, after_the_offer):
     a, b = pair
-    stopped, inbox = python(SENDER, b.address, 3), b.incoming()
+    stopped, inbox = python(SENDER, b.address, 3), b.incoming("", PATIENCE)
     has(b, 3)
     offer = next(inbox) if after_the_offer else None
     stop(stopped.pid)
@@ -223,6 +236,8 @@ def test_a_sender_that_has_stopped_is_passed_over(pair, python, after_the_offer)
     with pytest.raises(tl.DeadlineExceeded):
         (offer or next(inbox)).accept(timeout=2 if after_the_offer else 0.5).wait()
     assert [take(inbox) for _ in range(4)] == [("a", number) for number in range(4)]
+    with pytest.raises(tl.DeadlineExceeded):
+        next(b.incoming("", 0.2))
     stopped.send_signal(signal.SIGCONT)
     assert [take(inbox)[0] for _ in range(3)] == ["c"] * 3
 
@@ -241,6 +256,17 @@ def test_a_value_that_is_lost_with_its_sender_is_not_skipped_in_silence(pair, py
     with pytest.raises(tl.Unavailable):
         offer.accept().wait()
     assert take(inbox)[1].shape == (1 << 22,)
+
+
+def test_what_has_arrived_of_a_stopped_sender_is_offered_once_it_is_given_up(pair, python):
+    b = pair[1]
+    sender = python(SENDER.replace("input()", 'worker.send("b", "note", 7); input()'), b.address, 1)
+    has(b, 2)
+    stop(sender.pid)
+    with pytest.raises(tl.DeadlineExceeded):
+        next(b.incoming("job", PATIENCE)).accept(timeout=2).wait()
+    sender.kill()
+    assert take(b.incoming("", PATIENCE)) == ("c", 7)
 
 
 def test_an_accept_says_why_its_value_has_gone(pair):
@@ -298,6 +324,7 @@ def test_an_inbox_of_everything_leaves_weight_sync_alone(pair):
     threads = [threading.Thread(target=offers.extend, args=[it.incoming()]) for it in pair]
     for thread in threads:
         thread.start()
+    eventually(lambda: all(kinds(it) == ["recv"] for it in pair))
     weights.Publisher(a, "policy", "a").publish({"w": np.ones(LARGE)}, 1)
     assert weights.Subscriber(b, "policy", "a").update({"w": np.zeros(LARGE)}) == 1
     for worker, thread in zip(pair, threads, strict=True):
@@ -334,8 +361,8 @@ def test_ctrl_c_leaves_no_wait_behind(python):
         import signal
         worker = tl.Worker("a")
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
         try:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
             next(worker.incoming())
         except KeyboardInterrupt:
             worker.send("a", "job", 7)

@@ -68,10 +68,16 @@ def test_a_release_may_come_first_and_lets_a_waiting_fetch_finish(trio):
 
 def test_a_release_that_was_dropped_outlives_its_workers_close(pair):
     publication = pair[0].publish("kv", 1, readers=1)
-    with tl.Worker("brief") as brief:
+    with tl.Worker("brief", linger=PATIENCE) as brief:
         brief.add_peer("a", pair[0].address)
         brief.release("a", "kv")
     assert publication.wait(PATIENCE) == "read"
+
+
+def test_a_release_that_outlasts_the_linger_is_logged(pair, caplog):
+    pair[1].release("a", "never")
+    pair[1].close(0)
+    assert 'closed with a release pending key="\\"never\\"" peer=a' in caplog.messages
 
 
 @pytest.mark.parametrize("renewer", ["publisher", "reader"])

@@ -183,7 +183,9 @@ impl Catalog {
             }
             checked => checked
                 .and_then(|()| self.requests.check_room(&cx.env, &request))
-                .and_then(|()| inbound.make_room(cx, peer, request.cost()))
+                .and_then(|()| {
+                    inbound.make_room(cx, (peer, self.requests.bytes_of(peer)), request.cost())
+                })
                 .map(|()| self.requests.insert(&mut cx.env, request)),
         };
         result.unwrap_or_else(|error| refuse(cx, peer, fetch, &error));

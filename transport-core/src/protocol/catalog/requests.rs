@@ -42,6 +42,7 @@ pub struct Requests {
     by_name: HashMap<Box<str>, BTreeSet<(Option<u64>, RequestId)>>,
     by_step: StepIndex<RequestId>,
     bytes: usize,
+    bytes_by_peer: IdMap<PeerId, usize>,
 }
 
 impl Requests {
@@ -49,6 +50,11 @@ impl Requests {
     pub fn check_room(&self, env: &Env, request: &Request) -> Result<()> {
         let checked = env.settings().check_unclaimed(2 * (self.bytes + request.cost()));
         checked.map_err(|error| error.context("fetches that wait count twice"))
+    }
+
+    /// The memory that the waiting fetches of `peer` have.
+    pub fn bytes_of(&self, peer: PeerId) -> usize {
+        self.bytes_by_peer.get(&peer).copied().unwrap_or(0)
     }
 
     /// A request that is repeated is still just the one.
@@ -59,6 +65,7 @@ impl Requests {
             self.by_name.entry_ref(&*request.name).or_default().insert((request.version, id));
             env.count_unclaimed(0, request.cost());
             self.bytes += request.cost();
+            *self.bytes_by_peer.entry(request.peer).or_default() += request.cost();
             self.table.insert(id, request);
         }
     }
@@ -67,6 +74,10 @@ impl Requests {
         let request = self.table.remove(&id)?;
         env.count_unclaimed(request.cost(), 0);
         self.bytes -= request.cost();
+        match self.bytes_of(request.peer) - request.cost() {
+            0 => self.bytes_by_peer.remove(&request.peer),
+            left => self.bytes_by_peer.insert(request.peer, left),
+        };
         request.version.iter().for_each(|&step| self.by_step.remove(step, id));
         self.by_fetch.remove(request.peer, request.fetch);
         if let Some(waiting) = self.by_name.get_mut(&request.name) {
@@ -113,5 +124,6 @@ impl Requests {
             && self.by_fetch.is_empty()
             && self.by_name.is_empty()
             && self.by_step.is_empty()
+            && self.bytes_by_peer.is_empty()
     }
 }

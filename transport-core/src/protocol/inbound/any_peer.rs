@@ -3,7 +3,7 @@
 //! Senders take turns. A value that has failed such a receive goes to the back, and if it did not
 //! fit, the next receive that it would fail in the same way passes it over. While other values wait,
 //! a sender whose value is being taken has to answer pings, or it loses the receive to them.
-//! So has one whose offer is being accepted, or it loses its turns at the inboxes.
+//! So has one whose offer is being accepted, or the inboxes offer no more of its values.
 
 use std::{
     collections::BTreeSet,
@@ -77,7 +77,8 @@ impl SenderWatch {
         self.schedule(env);
     }
 
-    fn schedule(&mut self, env: &mut Env) {
+    /// Asks for a tick in a while.
+    pub fn schedule(&mut self, env: &mut Env) {
         let due = *self.due.get_or_insert(env.now() + WATCH_EVERY);
         env.tick_by(due);
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Inbound, ReceiveRequest, Wanted, arrivals::Arrival, receive::Receive, target::Target};
 use crate::{
-    Error, Result, Value,
+    Error, Result, Value, key,
     protocol::{
         Context, OperationId, Outcome, PeerId, Slot, Started,
         env::{Env, Phase},
@@ -159,6 +159,11 @@ impl Inbound {
 
     /// The worker is closing. Its callers hear `failure`, and the senders `reason`.
     pub fn fail_everything(&mut self, cx: &mut Context, failure: &Error, reason: &Error) {
+        for release in self.receives.iter().filter(|it| it.wanted().is_release()) {
+            let (step, key) = (release.operation().step(), release.operation().key());
+            let (key, peer) = (key::label(key.edge(), step), &key.src().worker);
+            tracing::warn!(target: "tensorlane", key, %peer, "closed with a release pending");
+        }
         let (receives, arrivals) =
             (self.receives.ids_where(|_| true), self.arrivals.ids_where(|_| true));
         self.fail_and_discard(cx, (receives, failure), (arrivals, reason));

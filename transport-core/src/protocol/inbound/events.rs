@@ -176,13 +176,14 @@ impl Inbound {
                 self.step(cx, id, None);
             }
         }
-        // An accept keeps its value. The answers only decide whose is offered next.
+        // An accept keeps its value. The answers only decide whose are offered next.
         let unsent = self.inboxes.heads().filter(|(_, value)| !self.arrivals[*value].is_held());
         let mut others = Some(unsent.map(|(peer, _)| peer));
         for sender in accepted {
             check_sender(cx, sender, || others.take());
         }
         drop(others);
+        self.inboxes.unblock();
         passed_over.into_iter().for_each(|edge| self.pending_matches.push(Rematch::Edge(edge)));
         self.match_pending(cx);
         self.watch.next_tick()

@@ -100,7 +100,8 @@ impl Inbound {
     ) -> Result<Box<Arrival>> {
         let (peer, step, cost) = (value.peer, value.step, overhead(edge) + contents.cost());
         if edge.is_some_and(|edge| !self.queues.is_awaited(step, edge, peer)) {
-            self.make_room(cx, peer, cost).map_err(|error| error.context("at the receiver"))?;
+            self.make_room(cx, (peer, 0), cost)
+                .map_err(|error| error.context("at the receiver"))?;
         }
         let session =
             cx.peers.session(peer).ok_or_else(|| Error::unavailable("the session has ended"))?;
@@ -129,14 +130,21 @@ impl Inbound {
     }
 
     /// Makes room for `cost` more unclaimed memory for `peer`, at the expense of the peers that have
-    /// gone, and then of one that has far more.
-    pub fn make_room(&mut self, cx: &mut Context, peer: PeerId, cost: usize) -> Result<()> {
+    /// gone, and then of one that has far more. Its `fetches` that wait have so many bytes already.
+    pub fn make_room(
+        &mut self,
+        cx: &mut Context,
+        (peer, fetches): (PeerId, usize),
+        cost: usize,
+    ) -> Result<()> {
         cx.env.settings().check_unclaimed(cost)?;
         while let Err(full) = cx.env.settings().check_unclaimed(cx.env.unclaimed() + cost) {
             let Some(oldest) = self.arrivals.oldest_orphan() else {
                 let needed = cx.env.unclaimed() + cost - cx.env.settings().max_unclaimed_bytes;
-                let excess =
-                    self.arrivals.beyond_fair_share((peer, cost), needed).ok_or(full.clone())?;
+                let excess = self
+                    .arrivals
+                    .beyond_fair_share((peer, fetches + cost), needed)
+                    .ok_or(full.clone())?;
                 // Their sender hears what it would have, had the memory been full before.
                 let reason = full.context("at the receiver");
                 excess.into_iter().for_each(|id| self.discard_arrival(cx, id, reason.clone()));

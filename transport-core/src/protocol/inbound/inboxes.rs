@@ -70,6 +70,8 @@ pub struct Inboxes {
     waiters: IdMap<ReceiveId, Arc<str>>,
     /// Those that may have both a value and a waiter.
     ready: BTreeSet<Arc<str>>,
+    /// Those that may have a waiter, and values of none but stalled senders.
+    blocked: BTreeSet<Arc<str>>,
     /// Those that have no waiter, longest first.
     idle: VecDeque<Arc<str>>,
     /// The values that have been offered, or have lost their turn.
@@ -249,7 +251,7 @@ impl Inboxes {
     }
 
     /// A waiter, the value whose turn it is, and whether other senders have any. Senders take turns,
-    /// but for those that are `stalled`. The longer of two prefixes has the first choice.
+    /// and those that are `stalled` have none. The longer of two prefixes has the first choice.
     pub fn next(
         &mut self,
         mut stalled: impl FnMut(PeerId) -> bool,
@@ -257,14 +259,25 @@ impl Inboxes {
         loop {
             if let Some(inbox) = self.open.get(self.ready.last()?)
                 && let Some(waiter) = inbox.waiters.first()
-                && let Some((_, (_, id))) = inbox
-                    .heads()
-                    .min_by_key(|&(peer, head)| (stalled(peer), self.served.get(&peer), head))
+                && !inbox.values.is_empty()
             {
-                return Some((*waiter, id, inbox.values.len() > 1));
+                let heads = inbox.heads().filter(|(peer, _)| !stalled(*peer));
+                match heads.min_by_key(|&(peer, head)| (self.served.get(&peer), head)) {
+                    Some((_, (_, id))) => return Some((*waiter, id, inbox.values.len() > 1)),
+                    None => _ = self.blocked.insert(inbox.prefix.clone()),
+                }
             }
             self.ready.pop_last();
         }
+    }
+
+    /// Whether any may be waiting for a stalled sender, and so needs [`Self::unblock`] in a while.
+    pub fn is_blocked(&self) -> bool {
+        !self.blocked.is_empty()
+    }
+
+    pub fn unblock(&mut self) {
+        self.ready.append(&mut self.blocked);
     }
 
     /// What to offer in the turn of this value: an earlier one on its key that has lost its turn, or

@@ -85,9 +85,7 @@ impl Inbound {
 
     /// Whether any publisher has yet to confirm a release.
     pub fn is_releasing(&self) -> bool {
-        let is_release =
-            |it: &Wanted| matches!(it, Wanted::Fetch { purpose: super::FetchPurpose::Release, .. });
-        self.receives.iter().any(|receive| is_release(receive.wanted()))
+        self.receives.iter().any(|receive| receive.wanted().is_release())
     }
 
     /// Whether a bulk receive from `peer` has already had to start over.

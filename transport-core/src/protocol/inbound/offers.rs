@@ -24,7 +24,12 @@ impl Inbound {
         loop {
             let now = cx.env.now();
             let stalled = |peer| cx.peers.session(peer).is_some_and(|it| it.is_stalled(now));
-            let Some((waiter, id, is_contested)) = self.inboxes.next(stalled) else { return };
+            let Some((waiter, id, is_contested)) = self.inboxes.next(stalled) else {
+                if self.inboxes.is_blocked() {
+                    self.watch.schedule(&mut cx.env);
+                }
+                return;
+            };
             let id = self.inboxes.first_on_key(&mut cx.env, &self.arrivals[id]);
             let arrival = &self.arrivals[id];
             let (Place { step, peer, .. }, edge) = (arrival.place(), arrival.edge());

@@ -40,6 +40,10 @@ impl Wanted {
     pub fn names_peer(&self) -> bool {
         !matches!(self, Self::Any | Self::Inbox)
     }
+
+    pub fn is_release(&self) -> bool {
+        matches!(self, Self::Fetch { purpose: FetchPurpose::Release, .. })
+    }
 }
 
 pub struct ReceiveRequest {

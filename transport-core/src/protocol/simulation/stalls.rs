@@ -22,10 +22,15 @@ fn announce(star: &mut Star, from: usize) {
     }
 }
 
-fn next_offer(star: &mut Star) -> (usize, Box<Offered>) {
+/// The answer to the last wait on the inbox, and its sender.
+fn take_offer(star: &mut Star) -> Option<(usize, Box<Offered>)> {
+    let (_, Ok(Outcome::Offered(offer))) = star.ended.pop()? else { panic!("it is no offer") };
+    Some(((1..).find(|at| name(*at) == offer.key.src().worker)?, offer))
+}
+
+fn next_offer(star: &mut Star) -> Option<(usize, Box<Offered>)> {
     star.receive(HUB, HUB, 0, Wanted::Inbox);
-    let Some((_, Ok(Outcome::Offered(offer)))) = star.ended.pop() else { panic!("no offer") };
-    ((1..).find(|at| name(*at) == offer.key.src().worker).unwrap(), offer)
+    take_offer(star)
 }
 
 /// No task runs here, so the accept goes on waiting.
@@ -33,12 +38,13 @@ fn accept(star: &mut Star, (from, offer): (usize, Box<Offered>)) {
     star.receive(HUB, from, 0, Wanted::Offer(Box::new(offer.id)));
 }
 
-fn next_senders<const N: usize>(star: &mut Star) -> [usize; N] {
-    std::array::from_fn(|_| next_offer(star).0)
+/// Takes offers until a wait goes unanswered.
+fn senders_on_offer(star: &mut Star) -> Vec<usize> {
+    std::iter::from_fn(|| Some(next_offer(star)?.0)).collect()
 }
 
 #[test]
-fn a_sender_goes_last_whenever_it_stalls_and_whenever_the_others_come() {
+fn a_sender_is_passed_over_whenever_it_stalls_and_whenever_the_others_come() {
     for stalls_at in ["the start", "the offer", "the accept"] {
         for others_come_at in ["the start", "the offer", "the accept", "the end"] {
             let mut star = Star::new(2);
@@ -50,7 +56,7 @@ fn a_sender_goes_last_whenever_it_stalls_and_whenever_the_others_come() {
             };
             announce(&mut star, 1);
             reach(&mut star, "the start");
-            let offer = next_offer(&mut star);
+            let offer = next_offer(&mut star).unwrap();
             reach(&mut star, "the offer");
             accept(&mut star, offer);
             star.pass(2);
@@ -58,7 +64,7 @@ fn a_sender_goes_last_whenever_it_stalls_and_whenever_the_others_come() {
             star.pass(TICKS);
             reach(&mut star, "the end");
             let case = format!("it stalls at {stalls_at}, and others come at {others_come_at}");
-            assert_eq!(next_senders(&mut star), [2, 2, 2, 1], "{case}");
+            assert_eq!(senders_on_offer(&mut star), [2; 3], "{case}");
         }
     }
 }
@@ -68,10 +74,10 @@ fn one_accept_finds_every_sender_that_has_stalled() {
     let mut star = Star::new(4);
     (1..=4).for_each(|sender| announce(&mut star, sender));
     (1..=3).for_each(|sender| star.links[sender].1 = false);
-    let offer = next_offer(&mut star);
+    let offer = next_offer(&mut star).unwrap();
     accept(&mut star, offer);
     star.pass(TICKS);
-    assert_eq!(next_senders(&mut star), [4, 4, 4, 2]);
+    assert_eq!(senders_on_offer(&mut star), [4; 3]);
 }
 
 #[test]
@@ -79,12 +85,29 @@ fn a_sender_keeps_its_turn_through_a_long_accept_and_has_it_back_after_a_stall()
     for has_stalled in [false, true] {
         let mut star = Star::new(2);
         (1..=2).for_each(|sender| announce(&mut star, sender));
-        let offer = next_offer(&mut star);
+        let offer = next_offer(&mut star).unwrap();
         accept(&mut star, offer);
         star.links[1].1 = !has_stalled;
         star.pass(5 * TICKS);
         star.links[1].1 = true;
         star.settle();
-        assert_eq!(next_senders(&mut star), [2, 1, 2, 1]);
+        assert_eq!(senders_on_offer(&mut star), [2, 1, 2, 1, 2]);
     }
+}
+
+#[test]
+fn a_wait_outlasts_a_stall_and_then_has_that_senders_value() {
+    let mut star = Star::new(1);
+    announce(&mut star, 1);
+    star.links[1].1 = false;
+    let offer = next_offer(&mut star).unwrap();
+    accept(&mut star, offer);
+    star.pass(TICKS);
+    assert!(next_offer(&mut star).is_none());
+    star.pass(5 * TICKS);
+    assert!(take_offer(&mut star).is_none());
+    star.links[1].1 = true;
+    star.settle();
+    star.pass(1);
+    assert!(take_offer(&mut star).is_some());
 }
