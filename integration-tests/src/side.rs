@@ -227,9 +227,14 @@ impl Side {
         least.max(full / self.backend.shrink)
     }
 
+    /// `full` bytes, scaled down for a slow backend, but too many for the kit to stream.
+    pub(crate) fn bulk(&self, full: usize) -> usize {
+        self.scaled(full, 256 << 10)
+    }
+
     /// A size in bytes that takes the bulk path in several chunks.
     pub(crate) fn large(&self) -> usize {
-        self.scaled(10 << 20, 256 << 10)
+        self.bulk(10 << 20)
     }
 
     /// A size in bytes whose transfer is long enough to interfere with.

@@ -10,9 +10,9 @@ use crate::{
     side::Side,
 };
 
-/// Eager, at the threshold, and bulk, mixed.
+/// Eager, at the threshold, streamed and bulk, mixed.
 fn mixed_len(side: &Side, number: u64) -> usize {
-    [8, 64 << 10, 0, 70_000, 300, side.large() / 8][number as usize * 5 % 6]
+    [8, 64 << 10, 0, 70_000, 300, side.bulk(1280 << 10)][number as usize * 5 % 6]
 }
 
 pub(super) fn cases() -> Vec<Case> {
@@ -64,7 +64,7 @@ pub(super) fn cases() -> Vec<Case> {
         mutual("many_transfers_at_once_do_not_cross", |side| {
             let numbers = 0..side.scaled(48, 6) as u64;
             std::thread::scope(|scope| {
-                let (worker, peer, len) = (&side.worker, side.peer, side.large() / 4);
+                let (worker, peer, len) = (&side.worker, side.peer, side.bulk(2560 << 10));
                 for number in numbers {
                     scope.spawn(move || {
                         let name = number.to_string();

@@ -73,7 +73,9 @@ pub(super) fn swap_into(side: &Side, value: impl Into<Value>, out: impl Into<Val
 
 fn dtypes(side: &mut Side) {
     for &dtype in DType::ALL.iter().filter(|dtype| dtype.bits().is_some()) {
-        for rows in [3, 1100 * 8 / dtype.bits().unwrap() + 1] {
+        // Eager, streamed and bulk. A row has 8 bytes for each bit of an element.
+        let rows_for = |len: usize| len / 8 / dtype.bits().unwrap() + 1;
+        for rows in [3, rows_for(70_400), rows_for(side.bulk(256 << 10))] {
             swap(side, tensor(dtype, &[rows, 64], dtype as u64).into());
         }
     }
@@ -123,7 +125,7 @@ fn strided(side: &mut Side) {
             tensor(DType::F32, &[2 * rows, columns], seed).select(&[backwards]).unwrap()
         },
     ];
-    for (rows, columns) in [(3, 5), (side.large() / 4 / 4 / 1500 + 12, 1500)] {
+    for (rows, columns) in [(3, 5), (side.bulk(2560 << 10) / 4 / 1500 + 12, 1500)] {
         let repeated = Tensor::strided(
             bytes(4 * columns, 5).buffer().clone(),
             DType::F32,

@@ -45,6 +45,19 @@ const CATCHES: [(Fault, &str, &str); 7] = [
     (Fault::IsUnavailable, "byte_strings_arrive_whole", "no device"),
 ];
 
+/// Cases that have to reach the bulk path, also at the sizes of a slow machine.
+const IN_BULK: [&str; 9] = [
+    "every_dtype_arrives_bit_for_bit",
+    "byte_strings_arrive_whole",
+    "sizes_around_every_threshold_arrive",
+    "bundles_keep_their_order_nesting_and_metadata",
+    "strided_views_work_on_either_side",
+    "pages_go_from_one_list_to_another_and_touch_nothing_else",
+    "a_wrong_out_is_refused_unwritten_and_the_value_stays",
+    "receives_on_a_key_complete_in_the_order_posted",
+    "many_transfers_at_once_do_not_cross",
+];
+
 #[async_trait]
 impl Transport for Fault {
     fn name(&self) -> &str {
@@ -200,13 +213,36 @@ impl Drop for BrokenExposure {
     }
 }
 
-fn backend(fault: Fault) -> Backend {
+fn labelled(label: &str, fault: Fault) -> Backend {
     let configure = move |builder: tensorlane::Builder| builder.transport(Arc::new(fault));
-    Backend::new(&format!("{fault:?}"), "broken", configure).hang_limit(Duration::from_secs(25))
+    Backend::new(label, "broken", configure).hang_limit(Duration::from_secs(25))
+}
+
+fn backend(fault: Fault) -> Backend {
+    labelled(&format!("{fault:?}"), fault)
+}
+
+/// With the sizes that the guest has.
+fn shrunk(fault: Fault) -> Backend {
+    labelled(&format!("{fault:?}_shrunk"), fault).shrink(64)
 }
 
 pub fn backends() -> Vec<Backend> {
-    CATCHES.iter().map(|it| it.0).chain([Fault::None]).map(backend).collect()
+    let faults = CATCHES.iter().map(|it| it.0).chain([Fault::None]);
+    faults.flat_map(|fault| [backend(fault), shrunk(fault)]).collect()
+}
+
+/// A change of a threshold can take a case off the bulk path, and it would still pass.
+pub fn bulk_trials() -> Vec<Trial> {
+    let trials = IN_BULK.map(|case| {
+        Trial::test(format!("broken::the_bulk_path_is_checked_by::{case}"), move || {
+            assert_eq!(shrunk(Fault::None).check(case), Verdict::Passed);
+            let verdict = shrunk(Fault::FlipsAByte).check(case);
+            assert!(matches!(verdict, Verdict::Failed(_)), "{verdict:?}");
+            Ok(())
+        })
+    });
+    trials.into()
 }
 
 pub fn trials() -> Vec<Trial> {

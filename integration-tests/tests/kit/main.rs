@@ -94,5 +94,6 @@ fn main() -> ExitCode {
     integration_tests::serve(&[backends.clone(), broken].concat());
     let more = [broken_devices::trials(), broken_transports::trials()];
     let more = more.into_iter().flatten().map(|trial| Tier::Long.require(trial));
-    integration_tests::run_with(&backends, more.collect())
+    let in_bulk = broken_transports::bulk_trials().into_iter().map(|it| Tier::Default.require(it));
+    integration_tests::run_with(&backends, more.chain(in_bulk).collect())
 }
