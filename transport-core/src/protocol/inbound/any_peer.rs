@@ -28,7 +28,7 @@ pub struct SenderWatch {
     due: Option<Instant>,
 }
 
-fn is_stalled(cx: &mut Context, peer: PeerId) -> bool {
+pub fn is_stalled(cx: &mut Context, peer: PeerId) -> bool {
     cx.peers.session(peer).is_some_and(|session| session.is_stalled(cx.env.now()))
 }
 

@@ -2,6 +2,7 @@
 
 use super::{
     Inbound,
+    any_peer::is_stalled,
     inboxes::{Gone, OfferId},
     matching::Rematch,
 };
@@ -22,8 +23,7 @@ impl Inbound {
     /// Answers each wait on an inbox that has a value.
     pub(super) fn make_offers(&mut self, cx: &mut Context) {
         loop {
-            let now = cx.env.now();
-            let stalled = |peer| cx.peers.session(peer).is_some_and(|it| it.is_stalled(now));
+            let stalled = |peer| is_stalled(cx, peer);
             let Some((waiter, id, is_contested)) = self.inboxes.next(stalled) else {
                 if self.inboxes.is_blocked() {
                     self.watch.schedule(&mut cx.env);
