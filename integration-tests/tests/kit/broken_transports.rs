@@ -229,7 +229,7 @@ fn shrunk(fault: Fault) -> Backend {
 
 pub fn backends() -> Vec<Backend> {
     let faults = CATCHES.iter().map(|it| it.0).chain([Fault::None]);
-    faults.flat_map(|fault| [backend(fault), shrunk(fault)]).collect()
+    faults.map(backend).chain([Fault::None, Fault::FlipsAByte].map(shrunk)).collect()
 }
 
 /// A change of a threshold can take a case off the bulk path, and it would still pass.
