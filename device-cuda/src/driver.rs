@@ -90,6 +90,7 @@ functions! {
     cuPointerSetAttribute(value: *const c_void, attribute: CUpointer_attribute, address: CUdeviceptr);
 
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+    cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
     cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
@@ -109,6 +110,18 @@ functions! {
         dsts: *mut CUdeviceptr, srcs: *mut CUdeviceptr, lens: *mut usize, count: usize,
         attributes: *mut CUmemcpyAttributes, firsts: *mut usize, attribute_count: usize,
         failed: *mut usize, stream: CUstream
+    );
+
+    cuModuleLoadDataEx(
+        module: *mut CUmodule, image: *const c_void, count: c_uint, options: *mut CUjit_option,
+        values: *mut *mut c_void
+    );
+    cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+    cuModuleUnload(module: CUmodule);
+    cuLaunchKernel(
+        function: CUfunction, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+        threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
+        stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
     );
 
     cuIpcGetMemHandle(handle: *mut CUipcMemHandle, base: CUdeviceptr);

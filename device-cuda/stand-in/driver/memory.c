@@ -160,6 +160,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **results, CUde
         void *result = results[at];
         switch (attributes[at]) {
         case 2: *(unsigned *)result = !it ? 0 : it->kind == PINNED ? 1 : 2; break;
+        case 3: *(CUdeviceptr *)result = it && !(it->kind == PINNED && VALUE("unmapped")) ? address : 0; break;
         case 7: *(unsigned long long *)result = it ? it->id : 0; break;
         case 9: *(int *)result = it ? it->context->device : -2; break;
         case 10: *(unsigned *)result = it && it->kind == DEVICE && !it->pooled; break;

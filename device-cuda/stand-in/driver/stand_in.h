@@ -51,6 +51,11 @@ INTERNAL _Noreturn void misuse(const char *function, const char *what);
 INTERNAL Context *current(const char *function);
 INTERNAL Allocation *allocation_at(CUdeviceptr address);
 INTERNAL void drain(Context *context);
+/* Queues `work`, which runs without the lock, on a stream that must be of the current context. */
+INTERNAL void queue_function(const char *function, void *stream, void (*work)(void *), void *argument);
+/* Where the `len` bytes at `address` really are, if `here` may touch them. It adds a user to `*it`.
+   `named` is the context that the caller says the memory is of, if it says one. */
+INTERNAL char *use(const char *function, Allocation **it, CUdeviceptr address, size_t len, Context *here, Context *named);
 
 #define VALUE(name) (*value("", name))
 #define LIVE(kind) (*value("live:", kind))

@@ -134,6 +134,12 @@ int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
     return 0;
 }
 
+void queue_function(const char *function, void *handle, void (*work)(void *), void *argument) {
+    Stream *stream = resolve(function, handle);
+    if (stream->context != current(function)) misuse(function, "the stream is of another context");
+    queue(stream, (Work){.function = work, .argument = argument});
+}
+
 int cuEventCreate(Event **event, unsigned flags) {
     CALL;
     REQUIRE(flags < 4, "bad flags");
@@ -172,11 +178,10 @@ int cuEventSynchronize(Event *event) {
     return VALUE("fault");
 }
 
-/* `named` is the context that the caller says the memory is of, if it says one. */
-static char *use(const char *function, Allocation **it, CUdeviceptr address, size_t len, Context *named) {
+char *use(const char *function, Allocation **it, CUdeviceptr address, size_t len, Context *here, Context *named) {
     if (!(*it = allocation_at(address))) misuse(function, "pageable or freed memory");
     size_t offset = address - (CUdeviceptr)(*it)->address;
-    Context *own = (*it)->context, *here = current(function);
+    Context *own = (*it)->context;
     if (len > (*it)->len - offset) misuse(function, "the copy leaves its allocation");
     bool reached = own == here || (*it)->kind == PINNED || (here->reaches[own->device] && !(*it)->pooled);
     if (named ? named != own : !reached) misuse(function, "the context cannot reach that memory");
@@ -188,8 +193,8 @@ static void copy(const char *function, Stream *stream, Copy2d rows, Context *dst
     stream = resolve(function, stream);
     if (stream->context != current(function)) misuse(function, "the stream is of another context");
     Work work = {.width = rows.width, .rows = rows.height, .dst_pitch = rows.dst.pitch, .src_pitch = rows.src.pitch};
-    work.dst = use(function, &work.uses[0], rows.dst.device, (rows.height - 1) * rows.dst.pitch + rows.width, dst);
-    work.src = use(function, &work.uses[1], rows.src.device, (rows.height - 1) * rows.src.pitch + rows.width, src);
+    work.dst = use(function, &work.uses[0], rows.dst.device, (rows.height - 1) * rows.dst.pitch + rows.width, stream->context, dst);
+    work.src = use(function, &work.uses[1], rows.src.device, (rows.height - 1) * rows.src.pitch + rows.width, stream->context, src);
     queue(stream, work);
 }
 
