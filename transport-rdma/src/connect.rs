@@ -25,6 +25,7 @@ use crate::{
     closed,
     frames::{Frames, MAX_SLOTS},
     options::Number,
+    pairing,
     pins::Pinner,
     ports::{self, MAX_RAILS},
     rail::Rail,
@@ -154,9 +155,9 @@ fn plans(
         return Err(Error::protocol("it offers RDMA ports that cannot be"));
     }
     let pairs = match is_dialer {
-        true => ports::pair(&ours.ports, &theirs.ports),
+        true => pairing::pair(&ours.ports, &theirs.ports),
         false => {
-            let pairs = ports::pair(&theirs.ports, &ours.ports).into_iter();
+            let pairs = pairing::pair(&theirs.ports, &ours.ports).into_iter();
             pairs.map(|([a, b], [x, y])| ([b, a], [y, x])).collect()
         }
     };
@@ -168,7 +169,7 @@ fn plans(
     }
     let plan = |([here, there], gids): ([usize; 2], _)| {
         let (card, ends) = (&cards[here], [&ours.ports[here], &theirs.ports[there]]);
-        let path = ports::path(ends, gids, &fabric.options);
+        let path = pairing::path(ends, gids, &fabric.options);
         let deepest = card.nic.attributes.max_qp_wr.min(card.nic.attributes.max_cqe / 4);
         let depth = (fabric.options.get(Number::QueueDepth) as i32).min(deepest);
         // What the port moves in 250 µs: enough to cover a round trip and a wake-up, and soon

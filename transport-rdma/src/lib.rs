@@ -19,6 +19,7 @@ mod connect;
 mod descriptor;
 mod frames;
 mod options;
+mod pairing;
 mod pins;
 mod ports;
 mod rail;
