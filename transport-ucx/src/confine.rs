@@ -197,6 +197,27 @@ pub(crate) fn close_on_exec(listeners: &[SocketAddr]) -> Result<()> {
     Ok(())
 }
 
+/// Runs `create`, which makes a worker, and keeps child processes from inheriting the sockets by
+/// which its shared memory wakes it. Those are the new Unix datagram sockets that the kernel named.
+pub(crate) fn close_wakeups_on_exec<W>(create: impl FnOnce() -> Result<W>) -> Result<W> {
+    let name = |raw: RawFd| {
+        // SAFETY: it is only looked at, which fails if another thread has closed it.
+        let socket = unsafe { BorrowedFd::borrow_raw(raw) };
+        let socket = SockRef::from(&socket);
+        socket.r#type().ok().filter(|it| *it == socket2::Type::DGRAM)?;
+        let name = socket.local_addr().ok()?.as_abstract_namespace()?.to_vec();
+        (name.len() == 5 && name.iter().all(u8::is_ascii_hexdigit)).then_some((raw, name))
+    };
+    // Without `/proc` they stay open, which gives a child nothing but wake-ups.
+    let wakeups = || HashSet::<_>::from_iter(descriptors().into_iter().flatten().filter_map(name));
+    let (before, worker) = (wakeups(), create()?);
+    for (raw, _) in wakeups().difference(&before) {
+        // SAFETY: this sets a flag, and touches no memory.
+        unsafe { libc::fcntl(*raw, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+    Ok(worker)
+}
+
 fn descriptors() -> Result<impl Iterator<Item = RawFd>> {
     let entries = fs::read_dir("/proc/self/fd").map_err(cannot_find)?;
     Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))

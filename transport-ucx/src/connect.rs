@@ -18,12 +18,12 @@ use transport_core::{
 
 use crate::{
     bulk::{Bulk, Protocols},
-    confine::{Listeners, Scope, close_on_exec, namespace_id},
+    confine::{Listeners, Scope, close_on_exec, close_wakeups_on_exec, namespace_id},
     frames::Frames,
     installation::{Installation, list, unusable},
     restriction, settings,
     shared_worker::SharedWorker,
-    ucp::{Context, Lane, Role, Worker},
+    ucp::{Context, Lane, Resource, Role, Worker},
 };
 
 /// Large enough that UCX moves it as it will move tensors.
@@ -88,7 +88,11 @@ pub(crate) async fn connect(
 
     let fenced = ours.only_reads && theirs.only_reads;
     let reads = fenced && lanes.iter().any(|lane| lane.reads) && !Lane::any_over_tcp(&lanes);
-    let registrar = Some(registrar).filter(|_| lanes.iter().any(|it| it.resource.is_fabric()));
+    // A handle pins its memory on every fabric of the context, whichever lanes the link has.
+    let context = registrar.context();
+    let pins = lanes.iter().any(|it| it.resource.is_fabric())
+        || context.needs_handles() && context.resources()?.iter().any(Resource::is_fabric);
+    let registrar = pins.then_some(registrar);
     let memory =
         Arc::new(Bulk::start(registrar, bulk_worker, Protocols { fenced, reads }, spin, &runtime));
     let link = Frames::start(frames_worker, memory.clone(), describe(&lanes, fenced));
@@ -122,7 +126,7 @@ pub(crate) async fn connect(
 
 impl End {
     fn open(context: &Arc<Context>, role: Role, closer: &Handle) -> Result<Self> {
-        let create = || Worker::new(context.clone(), role);
+        let create = || close_wakeups_on_exec(|| Worker::new(context.clone(), role));
         let (worker, address, listeners) =
             match context.resources()?.iter().any(|it| it.transport == "tcp") {
                 true => Listeners::of(create)?,

@@ -178,18 +178,38 @@ fn ucx_listens_only_on_loopback_and_takes_no_connection_once_the_link_stands() {
     });
 }
 
+/// Runs `body` alone, with the library that is built from `name`.c preloaded.
+fn preloading(name: &str, variables: &[(&str, &str)], body: impl FnOnce()) {
+    let folder = tempfile::tempdir().unwrap();
+    let library = format!("{}/{name}.so", folder.path().display());
+    let source = format!("{}/tests/ucx/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    if !env::var("LD_PRELOAD").is_ok_and(|it| it.ends_with(&format!("/{name}.so"))) {
+        let built = Command::new("cc").args(["-shared", "-fPIC", &source, "-o", &library]).status();
+        assert!(built.unwrap().success());
+    }
+    alone(&[&[("LD_PRELOAD", &*library)], variables].concat(), body);
+}
+
+#[test]
+fn a_lane_that_cannot_wake_a_worker_is_not_chosen() {
+    preloading("no_events", &[], || {
+        let (a, b, route) = pair("posix,tcp");
+        assert_eq!(route.detail, "messages over tcp/lo; bulk in messages too");
+        move_one(&a, &b, &bytes(5 << 20, 1), 1);
+
+        let side = |name| over(name, Ucx::default().transports("posix")).transports(["ucx", "tcp"]);
+        let (_a, _b, route) = connect(side("a"), side("b"));
+        let (_, why) = route.rejected.iter().find(|(name, _)| name == "ucx").unwrap();
+        assert!(route.transport == "tcp" && why.message().contains("event"), "{route:?}");
+    });
+}
+
 /// Runs `body` alone, as where Yama restricts `ptrace`. Its argument says whether the policy has
 /// been loosened.
 fn under_yama(body: impl FnOnce(&dyn Fn() -> bool)) {
     const MARK: &str = "TENSORLANE_TEST_LOOSENED";
     let folder = tempfile::tempdir().unwrap();
-    let [library, mark] = ["yama.so", "mark"].map(|it| format!("{}/{it}", folder.path().display()));
-    if env::var_os(MARK).is_none() {
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ucx/yama.c");
-        let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o", &library]).status();
-        assert!(built.unwrap().success());
-    }
-    alone(&[("LD_PRELOAD", &library), (MARK, &mark)], || {
+    preloading("yama", &[(MARK, &format!("{}/mark", folder.path().display()))], || {
         body(&|| fs::exists(env::var(MARK).unwrap()).unwrap());
     });
 }
@@ -269,6 +289,21 @@ fn a_child_process_inherits_no_connection_of_ucx() {
         let held = String::from_utf8(child.stdout).unwrap();
         let mut inherited = sockets.filter(|it| held.contains(&format!("socket:[{it}]")));
         assert!(held.contains("pipe:") && inherited.next().is_none(), "{held}");
+    });
+}
+
+#[test]
+fn a_child_process_inherits_no_socket_from_ucx_that_is_not_named() {
+    alone(&[], || {
+        let inherited = || {
+            let child = Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap();
+            String::from_utf8(child.stdout).unwrap()
+        };
+        let before = inherited();
+        let (a, b, _) = connect(over("a", Ucx::restricted()), over("b", Ucx::restricted()));
+        move_one(&b, &a, &bytes(1 << 20, 1), 1);
+        let after = inherited();
+        assert_eq!(after.matches("socket:").count(), before.matches("socket:").count(), "{after}");
     });
 }
 

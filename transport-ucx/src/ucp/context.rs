@@ -49,10 +49,13 @@ impl Context {
         let modify = |(names, value): &(&[&str], String)| {
             names.iter().map(|name| set(name, value)).reduce(Result::or).unwrap_or(Ok(()))
         };
+        // No tag is ever sent. But only for a user of tags does UCX leave out the lanes that have no
+        // events, such as EFA's `srd`, on which a sleeping worker would never be woken.
+        let features = sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP | sys::UCP_FEATURE_TAG;
         let parameters = sys::ucp_params_t {
             field_mask: (sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
                 .into(),
-            features: (sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP).into(),
+            features: features.into(),
             mt_workers_shared: 1,
             ..Default::default()
         };
@@ -74,6 +77,12 @@ impl Context {
         })?;
         context.packed = Some(packed);
         Ok(context)
+    }
+
+    /// Whether every rendezvous needs a memory handle of ours. When an endpoint fails, these
+    /// releases invalidate a handle of their own in the registration cache, and crash if that is off.
+    pub(crate) fn needs_handles(&self) -> bool {
+        ([1, 16, 0]..[1, 22, 0]).contains(&self.library.version)
     }
 
     pub(crate) fn resources(&self) -> Result<Vec<Resource>> {

@@ -1,12 +1,15 @@
 //! The memory of one request, and how it is described to UCX.
 
-use std::{ffi::c_void, slice};
+use std::{ffi::c_void, slice, sync::Arc};
 
 use parking_lot::Mutex;
 use transport_core::{Buffer, DeviceType, Region, Result, Tensor, transport::LockedMemory};
 use ucx_sys as sys;
 
-use super::registration::{Registrar, Registration};
+use super::{
+    Context,
+    registration::{MemoryHandle, Registrar, Registration},
+};
 
 const ACCELERATORS: [(DeviceType, sys::ucs_memory_type_t); 1] =
     [(DeviceType::new("GPU"), sys::UCS_MEMORY_TYPE_CUDA)];
@@ -38,6 +41,8 @@ enum Kind {
         // Declared first, so that they end before the memory can be freed.
         registration: Option<Registration>,
         room: Option<Registration>,
+        /// In place of a registration, where the context has no fabric.
+        handle: Option<MemoryHandle>,
         region: Region,
         memory_type: sys::ucs_memory_type_t,
     },
@@ -70,6 +75,7 @@ impl Memory {
         Ok(Some(Self(Kind::Direct {
             registration,
             room: None,
+            handle: None,
             region: region.clone(),
             memory_type,
         })))
@@ -102,6 +108,19 @@ impl Memory {
             *room = Some(registrar.register_run(&run)?);
         }
         Ok(memory)
+    }
+
+    /// Gives direct memory a handle, if it has no registration and the context
+    /// [needs one](Context::needs_handles).
+    pub(super) fn ensure_handle(&mut self, context: &Arc<Context>) -> Result<()> {
+        if let Kind::Direct { registration: None, handle, region, .. } = &mut self.0
+            && context.needs_handles()
+            && let Some(run) = region.runs().next()
+        {
+            let start = run.address().expose_provenance();
+            *handle = Some(MemoryHandle::new(context, run.buffer, start..start + run.len)?);
+        }
+        Ok(())
     }
 
     /// Frees the room that a destination holds. No other link takes it while the result lives.
@@ -172,9 +191,12 @@ impl Memory {
             memory_type,
             ..Default::default()
         };
-        if let Kind::Direct { registration: Some(registration), .. } = &self.0 {
+        if let Kind::Direct { registration, handle, .. } = &self.0
+            && let Some(handle) =
+                registration.as_ref().map(|it| it.raw()).or(handle.as_ref().map(MemoryHandle::raw))
+        {
             parameters.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
-            parameters.memh = registration.raw();
+            parameters.memh = handle;
         }
         (buffer.cast_mut().cast(), count, parameters)
     }

@@ -120,7 +120,11 @@ impl Registrar {
 }
 
 impl MemoryHandle {
-    fn new(context: &Arc<Context>, buffer: &Buffer, addresses: Range<usize>) -> Result<Self> {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        buffer: &Buffer,
+        addresses: Range<usize>,
+    ) -> Result<Self> {
         let fields = sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
             | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
             | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;

@@ -253,10 +253,16 @@ impl Worker {
     }
 
     /// Makes an [`Offer`] of `memory` to the peer. If that fails, nothing reaches the peer.
-    pub(crate) fn send_piece(&mut self, tag: u64, header: Vec<u8>, memory: Memory) -> Result<()> {
+    pub(crate) fn send_piece(
+        &mut self,
+        tag: u64,
+        header: Vec<u8>,
+        mut memory: Memory,
+    ) -> Result<()> {
         if self.over_tcp && memory.is_direct() && !memory.is_on_device() {
             return Err(Error::new(Code::FailedPrecondition, "UCX's TCP needs packed memory"));
         }
+        memory.ensure_handle(&self.context)?;
         self.send((PIECE, sys::UCP_AM_SEND_FLAG_RNDV), tag, header, memory)
     }
 
@@ -279,6 +285,10 @@ impl Worker {
     /// Receives an offer into `memory`, which must be a destination of its length.
     pub(crate) fn accept(&mut self, offer: Offer, tag: u64, mut memory: Memory) -> Result<()> {
         assert!(memory.takes(offer.len));
+        if let Err(error) = memory.ensure_handle(&self.context) {
+            self.decline(offer);
+            return Err(error);
+        }
         let _pinning = memory.make_room();
         let (buffer, count, parameters) = memory.describe(self.context.packed.unwrap_or(0));
         let (ucp, descriptor) = (self.ucp(), offer.descriptor);
