@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 use tokio::runtime::Handle;
 use transport_core::{
     Attributes, Buffer, Bundle, Completion, CopyFunction, CopyOptions, CopyRegistry, DType, Device,
-    DeviceId, DeviceType, Error, Region, Result, Tensor, Value, async_trait,
+    DeviceId, DeviceType, Error, Region, Result, Tensor, Value, async_trait, mark_for_host,
 };
 
 use crate::through_host::ThroughHost;
@@ -44,7 +44,12 @@ impl Devices {
     }
 
     fn mark(&self, region: &Region) -> Result<Vec<Completion>> {
-        region.streams().into_iter().map(|(id, stream)| self.get(id)?.mark(stream)).collect()
+        let marks = region.streams().into_iter().map(|(id, stream)| self.get(id)?.mark(stream));
+        let mut marks = marks.collect::<Result<Vec<_>>>()?;
+        for stream in region.host_streams() {
+            marks.extend(mark_for_host(&self.0, stream)?);
+        }
+        Ok(marks)
     }
 
     /// Marks every stream that a copy comes after, all at once, and then waits for them. A later
@@ -99,8 +104,9 @@ impl Copier {
             };
             Tensor::from_buffer(buffer?, dtype, tensor.shape())
         };
-        let on_devices = value.tensors().filter(|tensor| !tensor.device().is_host());
-        let marks = self.0.devices.mark(&Region::source(Bundle::list(on_devices))?)?;
+        let on_streams =
+            value.tensors().filter(|it| !it.device().is_host() || it.stream().is_some());
+        let marks = self.0.devices.mark(&Region::source(Bundle::list(on_streams))?)?;
         let outline = value.clone();
         let placed = off_runtime(move || outline.map_tensors(&mut |it| place(it))).await?;
         let pairs = value.tensors().zip(placed.tensors());

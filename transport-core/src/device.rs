@@ -1,6 +1,6 @@
 //! Devices: where memory lives, and how work on it is ordered.
 
-use std::{borrow::Cow, fmt, os::fd::OwnedFd, pin::Pin, str::FromStr};
+use std::{borrow::Cow, fmt, os::fd::OwnedFd, pin::Pin, str::FromStr, sync::Arc};
 
 use async_trait::async_trait;
 
@@ -137,6 +137,8 @@ pub type Completion = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 pub enum MemoryHandle {
     /// Opaque bytes that the same device type imports in another process on this host.
     Ipc(Vec<u8>),
+    /// The same, for memory that is made of pieces which each have a handle of their own.
+    IpcPieces(Vec<u8>, Arc<dyn Pieces>),
     /// A dma-buf, and where the buffer starts in it. That offset and the buffer's address lie
     /// equally far into a page, so the address can serve as the registration's own.
     DmaBuf(OwnedFd, u64),
@@ -145,11 +147,42 @@ pub enum MemoryHandle {
     Address(u64),
 }
 
+/// The pieces of a [`MemoryHandle::IpcPieces`]. There may be thousands, more than a process may
+/// have open files, so their handles are made a few at a time, as the importer asks for them.
+pub trait Pieces: fmt::Debug + Send + Sync {
+    /// The handles of the pieces from number `first` on: at least one, and at most
+    /// [`PieceHandle::BATCH`]. It blocks.
+    ///
+    /// # Errors
+    /// If there is no such piece, or its owner has unmapped it.
+    fn handles(&self, first: usize) -> Result<Vec<PieceHandle>>;
+
+    /// Whether their owner has unmapped any of them. An importer that still maps a piece keeps it
+    /// from being freed. It blocks.
+    fn are_stale(&self) -> bool {
+        false
+    }
+}
+
+/// What opens one of the [`Pieces`] in another process.
+#[derive(Debug)]
+pub enum PieceHandle {
+    /// A file descriptor.
+    File(OwnedFd),
+    /// Up to 128 opaque bytes.
+    Bytes(Vec<u8>),
+}
+
+impl PieceHandle {
+    /// The most that are made at a time.
+    pub const BATCH: usize = 32;
+}
+
 /// Which [`MemoryHandle`] to export.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HandleKind {
-    /// [`MemoryHandle::Ipc`]
+    /// [`MemoryHandle::Ipc`] or [`MemoryHandle::IpcPieces`]
     Ipc,
     /// [`MemoryHandle::DmaBuf`]
     DmaBuf,
@@ -165,6 +198,21 @@ pub enum HandleKind {
 pub trait Device: Send + Sync + 'static {
     /// Which device this is.
     fn id(&self) -> DeviceId;
+
+    /// Starts its driver, if it has put that off until now. The engine calls it whenever a tensor
+    /// or a call names this device, and before that only [`exports`](Self::exports) and
+    /// [`mark_for_host`](Self::mark_for_host). The first call may block.
+    ///
+    /// # Errors
+    /// Why there turns out to be no such device.
+    fn start(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether its driver is running in this process, so that [`start`](Self::start) has no side effects.
+    fn is_started(&self) -> bool {
+        true
+    }
 
     /// Allocates `len` bytes, aligned to at least 64, that no queued work uses. Pinned memory must
     /// serve every device of this type.
@@ -182,6 +230,29 @@ pub trait Device: Send + Sync + 'static {
     /// # Errors
     /// If the device does not know the stream, or has failed.
     fn mark(&self, stream: Option<Stream>) -> Result<Completion>;
+
+    /// Like [`mark`](Self::mark), for a host tensor that names a stream, as pinned memory does that
+    /// the device copies to or from. Every device is asked. It gives `None` if the stream is not
+    /// one of its own, or has no work queued.
+    ///
+    /// # Errors
+    /// If the device has failed.
+    fn mark_for_host(&self, stream: Stream) -> Result<Option<Completion>> {
+        let _ = stream;
+        Ok(None)
+    }
+
+    /// A number that changes when other memory is mapped at the addresses of `buffer`, as by an
+    /// allocator that gives its memory back while a model sleeps. The engine asks before each
+    /// transfer, and on a change drops the buffer's [attachments](Buffer::attachment), whose
+    /// handles and registrations would reach the old memory.
+    ///
+    /// # Errors
+    /// If nothing is mapped there now.
+    fn backing(&self, buffer: &Buffer) -> Result<u64> {
+        let _ = buffer;
+        Ok(0)
+    }
 
     /// Whether [`export`](Self::export) can make such handles here at all. It is asked while workers
     /// connect, so it must be cheap, and take none of the device's memory.
@@ -211,6 +282,13 @@ pub trait Device: Send + Sync + 'static {
         Err(Error::new(Code::Unimplemented, format!("{} imports no handles", self.id())))
     }
 
+    /// Ends once the [imported](Self::import) `buffer` has been dropped, and the driver no longer
+    /// maps the exporter's memory for it. Until then the exporter keeps that memory allocated.
+    fn closed(&self, buffer: &Buffer) -> Completion {
+        let _ = buffer;
+        Box::pin(std::future::ready(Ok(())))
+    }
+
     /// Its name under `/sys/bus/pci/devices`, such as `0000:3b:00.0`, for finding the nearest card.
     fn pci_address(&self) -> Option<String> {
         None
@@ -224,6 +302,15 @@ pub trait Device: Send + Sync + 'static {
     async fn flush(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// Marks `stream`, which a host tensor names, on whichever of `devices` have work queued on it.
+///
+/// # Errors
+/// Those of [`Device::mark_for_host`].
+#[doc(hidden)]
+pub fn mark_for_host(devices: &[Arc<dyn Device>], stream: Stream) -> Result<Vec<Completion>> {
+    devices.iter().filter_map(|device| device.mark_for_host(stream).transpose()).collect()
 }
 
 fn no_handles(device: &DeviceId, kind: HandleKind) -> Error {

@@ -40,7 +40,8 @@ pub use async_trait::async_trait;
 pub use crate::{
     copy::{CopyFunction, CopyOptions, CopyRegistry},
     device::{
-        Attributes, Completion, Device, DeviceId, DeviceType, HandleKind, MemoryHandle, Stream,
+        Attributes, Completion, Device, DeviceId, DeviceType, HandleKind, MemoryHandle,
+        PieceHandle, Pieces, Stream, mark_for_host,
     },
     engine::{
         Config, Delivery, Handle, Offer, Publication, PublicationEnd, Receive, Resolver, Worker,

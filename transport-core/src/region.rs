@@ -271,10 +271,21 @@ impl Region {
     /// The streams whose queued work comes before a copy, each once, as for
     /// [`Device::mark`](crate::Device::mark). A region that the engine lends has none left.
     pub fn streams(&self) -> Vec<(&DeviceId, Option<Stream>)> {
-        let tensors = self.parts().map(|(tensor, _)| tensor).take_while(|_| !self.settled);
-        let on_devices = tensors.filter(|tensor| tensor.follows_stream());
+        let on_devices = self.on_streams().filter(|tensor| !tensor.buffer().on_host());
         let streams = on_devices.map(|tensor| (tensor.device(), tensor.stream()));
         streams.collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    }
+
+    /// Like [`streams`](Self::streams), but those that its host tensors name, as for
+    /// [`Device::mark_for_host`](crate::Device::mark_for_host).
+    pub fn host_streams(&self) -> Vec<Stream> {
+        let on_host = self.on_streams().filter(|tensor| tensor.buffer().on_host());
+        on_host.filter_map(Tensor::stream).collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    }
+
+    fn on_streams(&self) -> impl Iterator<Item = &Tensor> {
+        let tensors = self.parts().map(|(tensor, _)| tensor).take_while(|_| !self.settled);
+        tensors.filter(|tensor| tensor.follows_stream())
     }
 
     /// This region with no [streams](Self::streams), for a caller that has waited for them.

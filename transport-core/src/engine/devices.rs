@@ -2,21 +2,27 @@
 
 use std::sync::Arc;
 
-use futures::FutureExt;
-use hashbrown::{HashMap, hash_map::Entry};
+use futures::{FutureExt, future::try_join_all};
+use hashbrown::{HashMap, HashSet, hash_map::Entry};
 
 use super::Engine;
 use crate::{
-    Attributes, Buffer, Device, DeviceId, Error, Result, Value, transport::blocking, value::Claimed,
+    Attributes, Buffer, Completion, Device, DeviceId, Error, Result, Stream, Value,
+    device::mark_for_host, transport::blocking, value::Claimed,
 };
 
 impl Engine {
     pub(super) fn device(&self, id: &DeviceId) -> Result<&Arc<dyn Device>> {
-        self.config.devices.iter().find(|device| device.id() == *id).ok_or_else(|| {
-            let known = self.config.devices.iter().map(|device| format!(", {}", device.id()));
-            Error::invalid(format!("{} has no device {id}", self.config.name))
-                .with_remedy(format!("it has CPU:0{}", known.collect::<String>()))
-        })
+        let found = self.config.devices.iter().find(|device| device.id() == *id);
+        let why = match found.map(|device| device.start().map(|()| device)) {
+            Some(Ok(device)) => return Ok(device),
+            Some(Err(why)) => format!(": {}", why.message()),
+            None => String::new(),
+        };
+        let known = self.config.devices.iter().filter(|it| it.is_started() && it.start().is_ok());
+        let known: String = known.map(|device| format!(", {}", device.id())).collect();
+        let error = Error::invalid(format!("{} has no device {id}{why}", self.config.name));
+        Err(error.with_remedy(format!("it has CPU:0{known}")))
     }
 
     pub(super) fn check_device(&self, id: Option<&DeviceId>) -> Result<()> {
@@ -31,7 +37,7 @@ impl Engine {
         claim: impl Fn(Value) -> Result<Claimed>,
     ) -> Result<Claimed> {
         let claimed = claim(value)?;
-        if claimed.on_host() { Ok(claimed) } else { claim(self.mark(claimed.value())?) }
+        if claimed.has_streams() { claim(self.mark(claimed.value())?) } else { Ok(claimed) }
     }
 
     fn mark(&self, value: &Value) -> Result<Value> {
@@ -43,11 +49,38 @@ impl Engine {
             let mark = match marks.entry((tensor.device().clone(), tensor.stream())) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
-                    new.insert(self.device(tensor.device())?.mark(tensor.stream())?.shared())
+                    let mark = self.mark_stream(tensor.device(), tensor.stream())?;
+                    new.insert(mark.map(FutureExt::shared))
                 }
             };
             Ok(tensor.clone().with_mark(mark.clone()))
         })
+    }
+
+    /// Marks the stream of a tensor on `device`. `None` if there is nothing to wait for.
+    pub(super) fn mark_stream(
+        &self,
+        device: &DeviceId,
+        stream: Option<Stream>,
+    ) -> Result<Option<Completion>> {
+        let Some(stream) = stream.filter(|_| device.is_host()) else {
+            return self.device(device)?.mark(stream).map(Some);
+        };
+        let marks = mark_for_host(&self.config.devices, stream)?;
+        Ok((!marks.is_empty()).then(|| try_join_all(marks).map(|done| done.map(drop)).boxed()))
+    }
+
+    /// Has transports forget each of `buffers` at whose addresses other memory has been mapped.
+    pub(super) fn check_backing<'a>(
+        &self,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+    ) -> Result<()> {
+        let (buffers, mut seen) = (buffers.into_iter(), HashSet::new());
+        let on_devices = buffers.filter(|buffer| !buffer.on_host() && !buffer.is_empty());
+        for buffer in on_devices.filter(|buffer| seen.insert(buffer.identity())) {
+            buffer.note_backing(self.device(buffer.device())?.backing(buffer)?);
+        }
+        Ok(())
     }
 
     /// Runs `work`, which may block on a device, on a thread where that holds nothing up.

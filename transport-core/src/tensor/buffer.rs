@@ -42,7 +42,7 @@ struct Allocation {
     counts: Counts,
     // Declared before `owner`, so that registrations end before the memory is freed.
     attachments: Mutex<Vec<Attachment>>,
-    owner: Box<dyn Any + Send + Sync>,
+    owner: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: `address` points into memory that `owner`, which is `Send`, keeps alive.
@@ -51,6 +51,7 @@ unsafe impl Send for Allocation {}
 unsafe impl Sync for Allocation {}
 
 /// Hides an owner from [`Buffer::owner`], because a reference to it would be one to the memory.
+#[derive(Clone)]
 struct Private<T>(T);
 
 struct SharedFile {
@@ -64,7 +65,7 @@ impl Buffer {
     pub const SMALL: usize = 64 << 10;
 
     /// Wraps memory that something else allocated. `owner` is dropped when the last tensor and
-    /// the last transfer have let go. That may be on the thread that sends heartbeats, so a drop
+    /// the last transfer have let go, and no peer has it mapped by IPC. That may be on the thread that sends heartbeats, so a drop
     /// that could block, as on an interpreter's lock, must hand that work to another thread.
     ///
     /// # Safety
@@ -81,7 +82,7 @@ impl Buffer {
         owner: impl Any + Send + Sync,
     ) -> Self {
         let position = if device.is_host() { address.addr() } else { unique_position(len) };
-        Self::new((address, position, len, device), (writable, false), Box::new(owner))
+        Self::new((address, position, len, device), (writable, false), Arc::new(owner))
     }
 
     /// Like [`from_raw`](Self::from_raw), for a device on which one address is always the same memory,
@@ -96,7 +97,7 @@ impl Buffer {
         writable: bool,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self::new((address, address.addr(), len, device), (writable, false), Box::new(owner))
+        Self::new((address, address.addr(), len, device), (writable, false), Arc::new(owner))
     }
 
     /// Wraps host memory that may change at any time, as when another process can write it. It is
@@ -112,7 +113,7 @@ impl Buffer {
         Self::new(
             (address.cast_mut(), address.addr(), len, DeviceId::CPU),
             (false, true),
-            Box::new(Private(owner)),
+            Arc::new(Private(owner)),
         )
     }
 
@@ -127,7 +128,7 @@ impl Buffer {
     fn new(
         (address, position, len, device): (*mut u8, usize, usize, DeviceId),
         (writable, volatile): (bool, bool),
-        owner: Box<dyn Any + Send + Sync>,
+        owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
         Self(Arc::new(Allocation {
             // Empty tensors of other frameworks have a null address, which no slice may have.
@@ -248,9 +249,20 @@ impl Buffer {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// The same for its clones, and for no other buffer that is alive.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     /// The owner given to [`from_raw`](Self::from_raw), if it is a `T`.
     pub fn owner<T: Any>(&self) -> Option<&T> {
         self.0.owner.downcast_ref()
+    }
+
+    /// Keeps the memory allocated while the result lives, even after the buffer and its
+    /// [attachments](Self::attachment) have gone. An attachment may hold it.
+    pub fn keep_allocated(&self) -> impl Any + Send + Sync + Clone + use<> {
+        Private(self.0.owner.clone())
     }
 
     /// The sealed file behind [shareable](Self::shareable) memory. The buffer is all of it.
@@ -313,6 +325,20 @@ impl Buffer {
         let is_obsolete = |(_, any): &mut Attachment| any.downcast_ref().is_some_and(&obsolete);
         // Dropped after the lock is released.
         let _pruned = Vec::from_iter(self.0.attachments.lock().extract_if(.., is_obsolete));
+    }
+
+    /// Drops all attachments if its [backing](crate::Device::backing) is not what it was.
+    pub(crate) fn note_backing(&self, backing: u64) {
+        struct Backing(u64);
+        let mut attachments = self.0.attachments.lock();
+        let stale = match find_attachment::<Backing>(&attachments, 0) {
+            Some(known) if known.0 == backing => return,
+            Some(_) => std::mem::take(&mut *attachments),
+            None => Vec::new(),
+        };
+        attachments.push((0, Arc::new(Backing(backing))));
+        drop(attachments);
+        drop(stale);
     }
 
     pub(super) fn is_volatile(&self) -> bool {

@@ -67,12 +67,14 @@ struct View {
     order: Order,
 }
 
-/// What a use of a device's tensor has to wait for.
+/// What a use of a tensor has to wait for.
 #[derive(Clone, Default)]
 struct Order {
     stream: Option<Stream>,
     mark: Option<Mark>,
     is_settled: bool,
+    /// Whether the stream of a host tensor had no work queued when it was last marked.
+    was_idle: bool,
 }
 
 /// The work that was queued on a tensor's stream when it was handed to a worker.
@@ -197,6 +199,9 @@ impl Tensor {
 
     /// This tensor, to be read or written only after the work that is queued on its device's
     /// `stream` when it is handed to a worker. Without this, the device's default stream counts.
+    ///
+    /// A host tensor waits for no stream unless it names one. Name it for pinned memory that a
+    /// device may still be copying to or from.
     pub fn with_stream(mut self, stream: Stream) -> Self {
         Arc::make_mut(&mut self.0).order = Order { stream: Some(stream), ..Order::default() };
         self
@@ -205,15 +210,25 @@ impl Tensor {
     /// This tensor, and its views, to be read or written without waiting for any stream. It is for a
     /// caller that has [waited](crate::Worker::mark_streams) already.
     pub fn settled(mut self) -> Self {
-        if !self.buffer().on_host() {
+        if self.follows_stream() {
             Arc::make_mut(&mut self.0).order = Order { is_settled: true, ..Order::default() };
         }
         self
     }
 
     /// Whether a use of it has to wait for a stream.
+    #[inline]
     pub(crate) fn follows_stream(&self) -> bool {
-        !self.buffer().on_host() && !self.0.order.is_settled
+        match self.buffer().on_host() {
+            true => self.0.order.stream.is_some(),
+            false => !self.0.order.is_settled,
+        }
+    }
+
+    /// Whether the host can read and write it right now.
+    #[inline]
+    pub(crate) fn is_ready_on_host(&self) -> bool {
+        self.buffer().on_host() && (self.0.order.stream.is_none() || self.0.order.was_idle)
     }
 
     /// The stream given to [`with_stream`](Self::with_stream).
@@ -221,8 +236,10 @@ impl Tensor {
         self.0.order.stream
     }
 
-    pub(crate) fn with_mark(mut self, mark: Mark) -> Self {
-        Arc::make_mut(&mut self.0).order.mark = Some(mark);
+    /// `None` if there is nothing to wait for.
+    pub(crate) fn with_mark(mut self, mark: Option<Mark>) -> Self {
+        let order = &mut Arc::make_mut(&mut self.0).order;
+        (order.was_idle, order.mark) = (mark.is_none(), mark);
         self
     }
 

@@ -156,6 +156,10 @@ pub trait Exposure: Send {
         Ok(())
     }
 
+    /// For a source on a device that has been [pulled](Self::pulled), just before it is dropped: gives the peer
+    /// a moment to let go of the memory. It must end soon, whatever the peer does.
+    async fn release(&mut self) {}
+
     /// For a destination: ends once the peer has pushed every byte, and all are visible.
     async fn filled(&mut self) -> Result<()> {
         Err(Error::new(Code::Unimplemented, "this transport does not push"))

@@ -1,7 +1,7 @@
 //! Values that the engine is reading or writing.
 
 use super::{Holder, Purpose, Reservation};
-use crate::{Error, Result, Value, tensor::Use};
+use crate::{Error, Result, Tensor, Value, tensor::Use};
 
 /// A value whose buffers are marked as in use, so that no Rust reference conflicts with a transfer.
 pub(crate) struct Claimed {
@@ -10,7 +10,28 @@ pub(crate) struct Claimed {
     /// What its buffer [counts](Self::count) it as.
     counted: Option<Purpose>,
     nbytes: usize,
-    on_host: bool,
+    streams: Streams,
+}
+
+/// How far a value depends on the streams of a device.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Streams {
+    None,
+    /// It is on the host, and the streams that it names were idle.
+    Idle,
+    /// It is on a device, or one may still be using it.
+    Busy,
+}
+
+impl Streams {
+    #[inline]
+    fn of(tensor: &Tensor) -> Self {
+        match (tensor.is_ready_on_host(), tensor.stream()) {
+            (true, None) => Self::None,
+            (true, Some(_)) => Self::Idle,
+            (false, _) => Self::Busy,
+        }
+    }
 }
 
 impl Claimed {
@@ -27,30 +48,30 @@ impl Claimed {
     #[inline(always)]
     fn new(value: Value, usage: Use) -> Result<Self> {
         let Value::Tensor(tensor) = &value else { return Self::many(value, usage) };
-        let (nbytes, on_host) = (tensor.nbytes(), tensor.buffer().on_host());
+        let (nbytes, streams) = (tensor.nbytes(), Streams::of(tensor));
         tensor.buffer().begin_use(usage).map(|()| Self {
             value,
             usage,
             counted: None,
             nbytes,
-            on_host,
+            streams,
         })
     }
 
     fn many(value: Value, usage: Use) -> Result<Self> {
-        let (mut nbytes, mut on_host) = (0usize, true);
+        let (mut nbytes, mut streams) = (0usize, Streams::None);
         for (done, tensor) in value.tensors().enumerate() {
             let sum = nbytes.checked_add(tensor.nbytes());
             let sum = sum.ok_or_else(|| Error::invalid("the value is too large"));
             match sum.and_then(|sum| tensor.buffer().begin_use(usage).map(|()| sum)) {
-                Ok(sum) => (nbytes, on_host) = (sum, on_host && tensor.buffer().on_host()),
+                Ok(sum) => (nbytes, streams) = (sum, streams.max(Streams::of(tensor))),
                 Err(error) => {
                     value.tensors().take(done).for_each(|tensor| tensor.buffer().end_use(usage));
                     return Err(error);
                 }
             }
         }
-        Ok(Self { value, usage, counted: None, nbytes, on_host })
+        Ok(Self { value, usage, counted: None, nbytes, streams })
     }
 
     /// A value that the host of a plugin has claimed.
@@ -58,8 +79,8 @@ impl Claimed {
         let usage = if writable { Use::RawWrite } else { Use::RawRead };
         value.for_each_tensor(|tensor| tensor.buffer().begin_lent_use(usage));
         let nbytes = value.tensors().map(|tensor| tensor.nbytes()).sum();
-        let on_host = value.tensors().all(|tensor| tensor.buffer().on_host());
-        Self { value, usage, counted: None, nbytes, on_host }
+        let streams = value.tensors().map(Streams::of).max().unwrap_or(Streams::None);
+        Self { value, usage, counted: None, nbytes, streams }
     }
 
     /// Keeps copies off a small tensor that fills its buffer. For any other value it returns false:
@@ -93,8 +114,16 @@ impl Claimed {
         self.nbytes
     }
 
+    /// Whether all of it is on the host, with no device's work to wait for.
+    #[inline]
     pub(crate) fn on_host(&self) -> bool {
-        self.on_host
+        self.streams != Streams::Busy
+    }
+
+    /// Whether any of it is on a device, or names a stream.
+    #[inline]
+    pub(crate) fn has_streams(&self) -> bool {
+        self.streams != Streams::None
     }
 
     pub(crate) fn is_destination(&self) -> bool {
@@ -104,7 +133,7 @@ impl Claimed {
     /// Appends the bytes of a host value to `bytes`.
     #[inline]
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
-        assert!(self.on_host);
+        assert!(self.on_host());
         self.value.for_each_tensor(|tensor| {
             // SAFETY: the tensor is on the host, and claimed.
             unsafe { tensor.append_to(0..tensor.nbytes(), bytes) };
@@ -114,7 +143,7 @@ impl Claimed {
     /// Overwrites a host destination with exactly its number of `bytes`.
     #[inline]
     pub(crate) fn fill(&self, mut bytes: &[u8]) {
-        assert!(self.on_host && self.is_destination() && bytes.len() == self.nbytes);
+        assert!(self.on_host() && self.is_destination() && bytes.len() == self.nbytes);
         self.value.for_each_tensor(|tensor| {
             let (part, rest) = bytes.split_at(tensor.nbytes());
             // SAFETY: the tensor is on the host, and claimed for writing.
@@ -125,7 +154,7 @@ impl Claimed {
 
     /// Overwrites a host destination with a host value whose tensors have the same sizes.
     pub(crate) fn copy_from(&self, source: &Self) {
-        assert!(self.on_host && self.is_destination() && source.on_host);
+        assert!(self.on_host() && self.is_destination() && source.on_host());
         let mut bounce = Vec::new();
         for (to, from) in self.value.tensors().zip(source.value.tensors()) {
             // SAFETY: both tensors are on the host, and claimed.

@@ -39,8 +39,8 @@ impl Worker {
     ) -> Result<Completion> {
         let on_streams = tensors.into_iter().filter(|tensor| tensor.follows_stream());
         let streams: HashSet<_> = on_streams.map(|it| (it.device(), it.stream())).collect();
-        let marks = streams.into_iter().map(|(id, stream)| self.engine().device(id)?.mark(stream));
-        let marks = marks.collect::<Result<Vec<_>>>()?;
+        let marks = streams.into_iter().map(|(id, stream)| self.engine().mark_stream(id, stream));
+        let marks = marks.filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
         Ok(Box::pin(try_join_all(marks).map(|done| done.map(drop))))
     }
 

@@ -343,13 +343,15 @@ impl Worker {
     }
 
     /// Has transports register the whole buffer of `pool` once, and keep it so while it lives.
-    /// Those that need no registration ignore this.
+    /// A peer on this host keeps a device's pool mapped. Other transports ignore this.
     ///
     /// # Errors
     /// A connected transport's, if it refuses the memory.
     pub fn register(&self, pool: &Tensor) -> Result<()> {
         let connections: Vec<_> = self.engine().state.connections(usize::MAX);
         pool.buffer().mark_registered();
+        // A transfer reports what is wrong with the memory. It may be mapped by then.
+        let _ = self.engine().check_backing([pool.buffer()]);
         let paths = connections.iter().flat_map(|connection| connection.paths().all());
         let reaching = paths.filter(|path| path.reaches_type(pool.device().device_type()));
         reaching

@@ -283,7 +283,12 @@ impl<'a> Transfer<'a> {
             filled = async { exposure.filled().await }, if !self.is_sender() => filled.map(|()| None)?,
         };
         match (answer, on) {
-            (Some(Answer::Pulled), _) => exposure.pulled()?,
+            (Some(Answer::Pulled), on) => {
+                exposure.pulled()?;
+                if on.is_some() {
+                    exposure.release().await;
+                }
+            }
             (Some(Answer::Refused(why @ Some(_))), Some(on)) => {
                 _ = self.path().record(Side::Here, &on, why)
             }

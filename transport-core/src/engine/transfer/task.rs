@@ -76,7 +76,7 @@ async fn serve(
     let transfer = Transfer::new(&engine, &connection, TaskId::Serve(id), commands, &stopped);
     let mut fences = Vec::new();
     let work = async {
-        let src = lend(Claimed::source(value)?, &stopped, &mut fences).await?;
+        let src = lend(&engine, Claimed::source(value)?, &stopped, &mut fences).await?;
         let sum = checked.then(|| Box::pin(engine.checksum(src.clone(), &stopped)));
         let sum = async { OptionFuture::from(sum).await.transpose() };
         tokio::try_join!(transfer.run(src), sum).map(|((), sum)| sum)
@@ -180,12 +180,13 @@ struct Receiver<'a> {
 
 impl Receiver<'_> {
     async fn read(&mut self, value: Value) -> Result<Region> {
-        lend(Claimed::source(value)?, self.stopped, &mut self.fences).await
+        lend(self.engine, Claimed::source(value)?, self.stopped, &mut self.fences).await
     }
 
     async fn write(&mut self, value: Value) -> Result<Region> {
         let mut fence = Vec::new();
-        let region = lend(Claimed::destination(value.clone())?, self.stopped, &mut fence).await;
+        let region =
+            lend(self.engine, Claimed::destination(value.clone())?, self.stopped, &mut fence).await;
         self.writing.extend(fence.pop().map(|fence| (value, fence)));
         region
     }
@@ -281,6 +282,7 @@ impl Receiver<'_> {
         let transfer = match &self.origin {
             Origin::Peer(transfer) => transfer,
             Origin::Here(source) => {
+                wait_for_marks(source).await?;
                 // The claim keeps a mutable borrow of the source from aliasing the views.
                 let held = Arc::new((Claimed::source(Value::clone(source))?, lease(PeerId::LOCAL)));
                 return source
@@ -320,18 +322,25 @@ async fn until_stopped<T>(
 
 /// The region of a value, once the work that its tensors were marked with has finished.
 async fn lend(
+    engine: &Engine,
     value: Claimed,
     stopped: &CancellationToken,
     fences: &mut Vec<Fence>,
 ) -> Result<Region> {
     if !value.on_host() {
-        for mark in Vec::from_iter(value.value().tensors().filter_map(Tensor::mark).cloned()) {
-            mark.await?;
-        }
+        wait_for_marks(value.value()).await?;
+        engine.check_backing(value.value().tensors().map(Tensor::buffer))?;
     }
     let (region, fence) = Region::fenced(value, stopped.clone());
     fences.push(fence);
     Ok(region)
+}
+
+async fn wait_for_marks(value: &Value) -> Result<()> {
+    for mark in Vec::from_iter(value.tensors().filter_map(Tensor::mark).cloned()) {
+        mark.await?;
+    }
+    Ok(())
 }
 
 /// Resolves the sender's delivery when the last view of a mapped value drops.
