@@ -88,8 +88,38 @@ impl Context {
         Ok(self.raw.get_or_init(|| Handle(raw)).0)
     }
 
+    /// The driver's name for the device.
+    pub(crate) fn device(&self) -> CUdevice {
+        self.device
+    }
+
+    /// Whether anything in this process has made the context.
+    pub(crate) fn exists(&self) -> Result<bool, Failure> {
+        let mut flags = 0;
+        // SAFETY: it writes two numbers.
+        output(|it| unsafe { driver::cuDevicePrimaryCtxGetState(self.device, &raw mut flags, it) })
+            .map(|active| active != 0)
+    }
+
+    /// Whether `stream` is of this device. The default streams are of every one that has a context.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream, or one of the default ones.
+    pub(crate) unsafe fn has_stream(&self, stream: CUstream) -> Result<bool, Failure> {
+        if stream.addr() <= 2 {
+            return self.exists();
+        }
+        // SAFETY: the caller's promise. The stream keeps its context alive, which is popped again.
+        unsafe {
+            driver::cuCtxPushCurrent_v2(output(|it| driver::cuStreamGetCtx(stream, it))?)?;
+            let device = output(|device| driver::cuCtxGetDevice(device));
+            output(|popped| driver::cuCtxPopCurrent_v2(popped))?;
+            Ok(device? == self.device)
+        }
+    }
+
     /// Makes it current, and later puts back whatever the thread had. In between, calls do not
-    /// break a graph capture that another thread has under way, except for `cuCtxSynchronize`.
+    /// invalidate a graph capture that another thread has under way.
     pub(crate) fn enter(&self) -> Result<Current, Failure> {
         let mut capture_mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
         // SAFETY: the context is retained, and the mode is one number.

@@ -1,8 +1,8 @@
 //! The driver library, loaded at run time.
 //!
-//! cudarc finds the library and supplies the types. Its own wrappers panic on a missing symbol, and
-//! return the status as an enum, which a newer driver's codes would make undefined. So the calls go
-//! through this table, whose signatures the compiler checks against cudarc's.
+//! cudarc supplies the types. Its own wrappers panic on a missing symbol, and return the status as
+//! an enum, which a newer driver's codes would make undefined. So the calls go through this table,
+//! whose signatures the compiler checks against cudarc's.
 
 #![allow(non_snake_case, clippy::too_many_arguments, reason = "these are the driver's functions")]
 
@@ -13,13 +13,17 @@ use std::{
 };
 
 use cudarc::driver::sys::{self, *};
+use libloading::Library;
 use parking_lot::RwLock;
 use transport_core::{Code, Error, Result};
 
 /// The first with dma-buf export.
 const OLDEST_VERSION: c_int = 11_070;
 
-static TABLE: OnceLock<Option<Table>> = OnceLock::new();
+/// Not `libcuda.so`, which many hosts lack, and which on others is the toolkit's stub for linking.
+const LIBRARY: &str = "libcuda.so.1";
+
+static TABLE: OnceLock<Result<Table, String>> = OnceLock::new();
 static EXITING: RwLock<bool> = RwLock::new(false);
 
 /// A call that did not succeed.
@@ -31,15 +35,15 @@ pub(crate) struct Failure {
 
 macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
-        struct Table { $($name: Option<unsafe extern "C" fn($($type),*) -> u32>,)* }
+        struct Table { library: Library, $($name: Option<unsafe extern "C" fn($($type),*) -> u32>,)* }
 
         impl Table {
             /// # Safety
-            /// The library must be present.
-            unsafe fn load() -> Self {
+            /// It must be the driver, and the table must never be dropped.
+            unsafe fn of(library: Library) -> Self {
                 $(const _: unsafe fn($($type),*) -> CUresult = sys::$name;)*
-                // SAFETY: each symbol has the type just checked, and the library is never unloaded.
-                unsafe { Self { $($name: culib().get(stringify!($name)).ok().map(|it| *it),)* } }
+                // SAFETY: each symbol has the type just checked.
+                unsafe { Self { $($name: library.get(stringify!($name).as_bytes()).ok().map(|it| *it),)* library } }
             }
         }
 
@@ -47,7 +51,7 @@ macro_rules! functions {
             /// # Safety
             /// As the driver's documentation says.
             pub(crate) unsafe fn $name($($argument: $type),*) -> Result<(), Failure> {
-                let status = match TABLE.get().and_then(|table| table.as_ref()?.$name) {
+                let status = match TABLE.get().and_then(|table| table.as_ref().ok()?.$name) {
                     // SAFETY: the caller's promise.
                     Some(function) => unsafe { function($($argument),*) },
                     None => CUresult::CUDA_ERROR_NOT_SUPPORTED as u32,
@@ -72,9 +76,10 @@ functions! {
 
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+    cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     cuCtxPushCurrent_v2(context: CUcontext);
     cuCtxPopCurrent_v2(context: *mut CUcontext);
-    cuCtxSynchronize();
+    cuCtxGetDevice(device: *mut CUdevice);
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
     cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
 
@@ -93,6 +98,8 @@ functions! {
     cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
+    cuStreamQuery(stream: CUstream);
+    cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
     cuEventCreate(event: *mut CUevent, flags: c_uint);
     cuEventDestroy_v2(event: CUevent);
@@ -124,6 +131,26 @@ functions! {
         stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
     );
 
+    cuMemRetainAllocationHandle(handle: *mut CUmemGenericAllocationHandle, address: *mut c_void);
+    cuMemRelease(handle: CUmemGenericAllocationHandle);
+    cuMemExportToShareableHandle(
+        shared: *mut c_void, handle: CUmemGenericAllocationHandle, kind: CUmemAllocationHandleType,
+        flags: c_ulonglong
+    );
+    cuMemImportFromShareableHandle(
+        handle: *mut CUmemGenericAllocationHandle, shared: *mut c_void, kind: CUmemAllocationHandleType
+    );
+    cuMemAddressReserve(
+        address: *mut CUdeviceptr, len: usize, alignment: usize, wish: CUdeviceptr, flags: c_ulonglong
+    );
+    cuMemAddressFree(address: CUdeviceptr, len: usize);
+    cuMemMap(
+        address: CUdeviceptr, len: usize, offset: usize, handle: CUmemGenericAllocationHandle,
+        flags: c_ulonglong
+    );
+    cuMemUnmap(address: CUdeviceptr, len: usize);
+    cuMemSetAccess(address: CUdeviceptr, len: usize, access: *const CUmemAccessDesc, count: usize);
+
     cuIpcGetMemHandle(handle: *mut CUipcMemHandle, base: CUdeviceptr);
     cuIpcOpenMemHandle_v2(base: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
     cuIpcCloseMemHandle(base: CUdeviceptr);
@@ -136,18 +163,15 @@ functions! {
     );
 }
 
-/// Loads and initialises the driver, and gives its version, as 12080 for 12.8.
-pub(crate) fn start() -> Result<c_int> {
+/// Loads the library, and gives its version, as 12080 for 12.8. That is harmless to a process that
+/// is yet to fork, or to set `CUDA_VISIBLE_DEVICES`.
+pub(crate) fn load() -> Result<c_int> {
     // SAFETY: this runs the driver library's initialisers, which is what the caller asks for.
-    let table = TABLE.get_or_init(|| unsafe { is_culib_present().then(|| Table::load()) });
-    if table.is_none() {
-        let error = Error::unavailable("CUDA is unavailable: libcuda was not found");
+    let open = || unsafe { Library::new(LIBRARY).map(|library| Table::of(library)) };
+    if let Err(why) = TABLE.get_or_init(|| open().map_err(|why| why.to_string())) {
+        let error = Error::unavailable(format!("CUDA is unavailable: {why}"));
         return Err(error.with_remedy("install the NVIDIA driver, or give the container a GPU"));
     }
-    let unavailable = |failure: Failure| {
-        Error::unavailable(format!("CUDA is unavailable: {}", Error::from(failure).message()))
-            .with_remedy("check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
-    };
     // SAFETY: it writes one number.
     let version = output(|version| unsafe { cuDriverGetVersion(version) }).map_err(unavailable)?;
     if version < OLDEST_VERSION {
@@ -155,6 +179,27 @@ pub(crate) fn start() -> Result<c_int> {
         let remedy = format!("install one for {} or later", show_version(OLDEST_VERSION));
         return Err(Error::unavailable(why).with_remedy(remedy));
     }
+    Ok(version)
+}
+
+fn unavailable(failure: Failure) -> Error {
+    let (cause, remedy) = match failure.is(CUresult::CUDA_ERROR_NOT_INITIALIZED) {
+        true => (", as in a child that was forked after CUDA had started", "spawn the child"),
+        false => ("", "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"),
+    };
+    let why = format!("CUDA is unavailable: {}{cause}", Error::from(failure).message());
+    Error::unavailable(why).with_remedy(remedy)
+}
+
+/// Whether the library is loaded, and anything in this process has initialised it.
+pub(crate) fn is_running() -> bool {
+    // SAFETY: it writes one number.
+    output(|count| unsafe { cuDeviceGetCount(count) }).is_ok()
+}
+
+/// Like [`load`], and initialises the driver.
+pub(crate) fn start() -> Result<c_int> {
+    let version = load()?;
     // SAFETY: it takes no memory.
     unsafe { cuInit(0) }.map_err(unavailable)?;
     static HOOKED: std::sync::Once = std::sync::Once::new();
@@ -199,10 +244,10 @@ impl Failure {
     fn text(&self) -> Option<&'static CStr> {
         // Not from the table: cudarc's signature takes only the codes that it knows.
         type Describe = unsafe extern "C" fn(u32, *mut *const c_char) -> u32;
-        let (_loaded, mut text) = (TABLE.get()?.as_ref()?, std::ptr::null());
-        // SAFETY: the library is loaded, the symbol has this type, and the text is static or null.
+        let (table, mut text) = (TABLE.get()?.as_ref().ok()?, std::ptr::null());
+        // SAFETY: the symbol has this type, and the text is static or null.
         unsafe {
-            culib().get::<Describe>("cuGetErrorString").ok()?(self.status, &raw mut text);
+            table.library.get::<Describe>(b"cuGetErrorString").ok()?(self.status, &raw mut text);
             (!text.is_null()).then(|| CStr::from_ptr(text))
         }
     }

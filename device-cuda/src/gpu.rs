@@ -15,9 +15,10 @@ use crate::{
     Cuda,
     context::Context,
     copy_stream::{CopyStream, Job, Resources},
-    gpudirect,
-    marks::Marks,
+    gpudirect, ipc,
+    marks::{self, Marks},
     memory::Memory,
+    pieces,
     pool::{Kind, Reuse},
     thread::{Thread, lost},
 };
@@ -100,6 +101,15 @@ impl Device for Gpu {
         }
     }
 
+    fn mark_for_host(&self, stream: Stream) -> Result<Option<Completion>> {
+        let is_busy = stream != Cuda::NO_STREAM && marks::is_busy(self.context(), stream)?;
+        is_busy.then(|| self.mark(Some(stream))).transpose()
+    }
+
+    fn backing(&self, buffer: &Buffer) -> Result<u64> {
+        pieces::backing(buffer)
+    }
+
     fn exports(&self, kind: HandleKind) -> Result<()> {
         match kind {
             HandleKind::Ipc if self.context().attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0 => {
@@ -118,17 +128,18 @@ impl Device for Gpu {
         }
         self.exports(kind)?;
         match kind {
-            HandleKind::Ipc => self.resources.memory.export(buffer).map(MemoryHandle::Ipc),
+            HandleKind::Ipc => self.resources.memory.export(buffer),
             HandleKind::DmaBuf => gpudirect::dma_buf(self.context(), buffer),
             _ => gpudirect::prepare(self.context(), buffer).map(MemoryHandle::Address),
         }
     }
 
     fn import(&self, handle: MemoryHandle) -> Result<Buffer> {
-        match handle {
-            MemoryHandle::Ipc(handle) => self.resources.memory.import(&handle),
-            _ => Err(Error::new(Code::Unimplemented, "CUDA imports only IPC handles")),
-        }
+        self.resources.memory.import(&handle)
+    }
+
+    fn closed(&self, buffer: &Buffer) -> Completion {
+        ipc::closed(buffer)
     }
 
     fn pci_address(&self) -> Option<String> {

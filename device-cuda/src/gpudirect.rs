@@ -16,6 +16,7 @@ use transport_core::{Buffer, Code, Error, MemoryHandle, Result};
 use crate::{
     context::Context,
     driver::{self, output},
+    pieces::close_on_exec,
     pointer::address,
 };
 
@@ -64,14 +65,30 @@ fn check_device(context: &Context) -> Result<()> {
 pub(crate) fn check_dma_buf(context: &Context) -> Result<()> {
     check_device(context)?;
     if context.attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
-        let remedy = "use NVIDIA's open kernel module, on Linux 5.12 or later";
-        return Err(unsupported("the driver exports no dma-buf").with_remedy(remedy));
+        return Err(no_dma_buf());
     }
     Ok(())
 }
 
+fn no_dma_buf() -> Error {
+    let remedy = "use NVIDIA's open kernel module, on Linux 5.12 or later";
+    unsupported("the driver exports no dma-buf").with_remedy(remedy)
+}
+
+/// The part of [`check_dma_buf`] that can be told without starting the driver.
+pub(crate) fn check_kernel_module() -> Result<()> {
+    match std::fs::read_to_string("/proc/driver/nvidia/version") {
+        Ok(version) if !version.contains("Open Kernel Module") => Err(no_dma_buf()),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn check_peer_memory(context: &Context) -> Result<()> {
-    check_device(context)?;
+    check_device(context).and_then(|()| check_peer_memory_module())
+}
+
+/// The part of [`check_peer_memory`] that can be told without starting the driver.
+pub(crate) fn check_peer_memory_module() -> Result<()> {
     let loaded = match std::env::var_os(PEER_MEMORY) {
         Some(said) if said == "1" => true,
         Some(said) if said == "0" => return Err(unsupported(&format!("{PEER_MEMORY} is 0"))),
@@ -99,6 +116,7 @@ pub(crate) fn dma_buf(context: &Context, buffer: &Buffer) -> Result<MemoryHandle
             driver::cuMemGetHandleForAddressRange(file.cast(), start - offset, len, kind, 0)
         })?)
     };
+    close_on_exec(&file);
     Ok(MemoryHandle::DmaBuf(file, offset))
 }
 

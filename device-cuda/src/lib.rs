@@ -23,8 +23,10 @@ mod driver;
 mod gpu;
 mod gpudirect;
 mod ipc;
+mod lazy;
 mod marks;
 mod memory;
+mod pieces;
 mod pointer;
 mod pool;
 mod thread;
@@ -33,9 +35,11 @@ use std::{any::Any, fmt, sync::Arc};
 
 use transport_core::{
     Buffer, CopyFunction, CopyOptions, Device, DeviceId, DeviceType, Error, HandleKind, Region,
-    Result, Stream, async_trait,
+    Result, Stream, async_trait, mark_for_host,
 };
 
+#[doc(hidden)]
+pub use self::lazy::LazyCuda;
 use self::{copy_stream::Job, gpu::Gpu, pointer::Allocation};
 
 /// The GPUs that this process can see, with their memory pools and copy streams. Clones share them.
@@ -65,7 +69,8 @@ impl Cuda {
         DeviceId::new(Self::TYPE, ordinal)
     }
 
-    /// Loads and initialises the driver, and lists the GPUs. It makes no context.
+    /// Loads and initialises the driver, and lists the GPUs. It makes no context, but it fixes
+    /// `CUDA_VISIBLE_DEVICES`, and a child that is forked afterwards cannot use CUDA.
     ///
     /// # Errors
     /// `Unavailable` if there is no driver, one older than CUDA 11.7, or no GPU.
@@ -148,6 +153,13 @@ impl Cuda {
         Ok(unsafe { Buffer::from_raw_addressed(address, len, device, writable, owner) })
     }
 
+    /// Whether the host memory at `address` is pinned, so that a GPU may be copying to or from it.
+    /// It never loads or starts the driver.
+    #[doc(hidden)]
+    pub fn is_pinned(address: *const u8) -> bool {
+        pointer::is_pinned_at(address.addr() as u64)
+    }
+
     fn gpu(&self, device: &DeviceId) -> Result<&Gpu> {
         let gpu = self.gpus.get(device.ordinal() as usize);
         gpu.filter(|_| *device.device_type() == Self::TYPE).map(|gpu| &**gpu).ok_or_else(|| {
@@ -181,7 +193,12 @@ impl CopyFunction for Cuda {
         let mut streams = src.streams();
         streams.extend(dst.streams().into_iter().filter(|_| options.sync_dst_compute));
         let marks = streams.into_iter().map(|(device, stream)| self.gpu(device)?.mark(stream));
-        for mark in marks.collect::<Result<Vec<_>>>()? {
+        let mut marks = marks.collect::<Result<Vec<_>>>()?;
+        let sides = [Some(&src), Some(&dst).filter(|_| options.sync_dst_compute)];
+        for stream in sides.into_iter().flatten().flat_map(Region::host_streams) {
+            marks.extend(mark_for_host(&self.devices(), stream)?);
+        }
+        for mark in marks {
             mark.await?;
         }
         let job = Job { src, dst, peer: peer.map(|peer| peer.context().clone()) };

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{CUresult, CUstream};
 use tokio::sync::oneshot;
 use transport_core::{Code, Completion, Error, Result, Stream};
 
@@ -34,16 +34,9 @@ pub(crate) struct Marks(Arc<Thread<Watch>>);
 impl Marks {
     pub(crate) fn mark(&self, context: &Arc<Context>, stream: Stream) -> Result<Completion> {
         let (_current, event) = (context.enter()?, Event::new(context)?);
-        let stream: CUstream = std::ptr::with_exposed_provenance_mut(stream.as_raw() as usize);
-        // SAFETY: whoever gave the tensor its stream has it live now, and the status is one number.
-        if output::<u32>(|status| unsafe { driver::cuStreamIsCapturing(stream, status.cast()) })?
-            != 0
-        {
-            let error = Error::new(Code::FailedPrecondition, "the stream is capturing a graph");
-            return Err(error.with_remedy("start transfers outside the capture"));
-        }
-        // SAFETY: as above.
-        unsafe { event.record(stream) }?;
+        refuse_capturing(stream)?;
+        // SAFETY: whoever gave the tensor its stream has it live now.
+        unsafe { event.record(raw(stream)) }?;
         let thread = self.0.clone();
         Ok(Box::pin(async move {
             if event.has_passed()? {
@@ -54,6 +47,35 @@ impl Marks {
             outcome.await.map_err(lost)?
         }))
     }
+}
+
+/// Whether `stream` is of this device, and has work queued. It makes no context.
+pub(crate) fn is_busy(context: &Context, stream: Stream) -> Result<bool> {
+    // SAFETY: whoever gave the tensor its stream has it live now.
+    if !unsafe { context.has_stream(raw(stream)) }? {
+        return Ok(false);
+    }
+    let _current = context.enter()?;
+    refuse_capturing(stream)?;
+    // SAFETY: as above.
+    match unsafe { driver::cuStreamQuery(raw(stream)) } {
+        Err(failure) if failure.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(true),
+        idle => Ok(idle.map(|()| false)?),
+    }
+}
+
+fn raw(stream: Stream) -> CUstream {
+    std::ptr::with_exposed_provenance_mut(stream.as_raw() as usize)
+}
+
+/// An event in a capture never passes, and a query would invalidate the capture.
+fn refuse_capturing(stream: Stream) -> Result<()> {
+    // SAFETY: whoever gave the tensor its stream has it live now, and the status is one number.
+    if output::<u32>(|it| unsafe { driver::cuStreamIsCapturing(raw(stream), it.cast()) })? != 0 {
+        let error = Error::new(Code::FailedPrecondition, "the stream is capturing a graph");
+        return Err(error.with_remedy("start transfers outside the capture"));
+    }
+    Ok(())
 }
 
 fn watch(requests: Receiver<Watch>) {

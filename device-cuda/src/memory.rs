@@ -1,4 +1,4 @@
-//! The buffers that a device hands out, and the threads that reclaim them once they drop.
+//! The buffers that a device hands out, and the thread that reclaims them once they drop.
 
 use std::{
     sync::{
@@ -8,11 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use transport_core::{Buffer, DeviceId, Error, Result};
+use transport_core::{Buffer, DeviceId, Error, MemoryHandle, Result};
 
 use crate::{
     context::Context,
-    ipc::{self, Mapping, Mappings},
+    ipc::{self, Imports},
+    pointer::pointer,
     pool::{Block, Kind, Pool, Reuse},
     thread::Thread,
 };
@@ -24,11 +25,9 @@ pub(crate) struct Memory {
     context: Arc<Context>,
     /// By [`Kind`].
     pools: Arc<[Pool; 2]>,
-    mappings: Arc<Mappings>,
-    /// Each is told of its buffers that drop, and whether that is urgent. They are apart because the
-    /// pools wait for the device, for any length of time, and a peer counts on mappings closing soon.
-    pool_reclaimer: Thread<bool>,
-    mapping_reclaimer: Thread<bool>,
+    imports: Imports,
+    /// It is told of buffers that drop, and whether that is urgent.
+    reclaimer: Thread<bool>,
 }
 
 /// The owner of a buffer from a pool.
@@ -46,32 +45,12 @@ impl Drop for Pooled {
     }
 }
 
-/// The owner of a buffer of another process.
-struct Mapped {
-    _mapping: Arc<Mapping>,
-    reclaimer: Sender<bool>,
-}
-
-impl Drop for Mapped {
-    fn drop(&mut self) {
-        let _ = self.reclaimer.send(false);
-    }
-}
-
 impl Memory {
     pub(crate) fn new(device: DeviceId, context: &Arc<Context>) -> Self {
         let pools =
             Arc::new([Kind::Device, Kind::Pinned].map(|kind| Pool::new(kind, context.clone())));
-        let mappings = Arc::new(Mappings::new(context.clone()));
-        let (pool_reclaimer, mapping_reclaimer) = Default::default();
-        Self {
-            device,
-            context: context.clone(),
-            pools,
-            mappings,
-            pool_reclaimer,
-            mapping_reclaimer,
-        }
+        let imports = Imports::new(device.clone(), context.clone());
+        Self { device, context: context.clone(), pools, imports, reclaimer: Thread::default() }
     }
 
     /// `len` bytes, in a block of at least `room`.
@@ -82,7 +61,7 @@ impl Memory {
         room: usize,
         reuse: Reuse,
     ) -> Result<Buffer> {
-        let (reclaimer, pinned) = (self.pool_reclaimer()?, kind == Kind::Pinned);
+        let (reclaimer, pinned) = (self.reclaimer()?, kind == Kind::Pinned);
         let block = self.pools[kind as usize].take(len.max(room)).map_err(|failure| {
             let what = if pinned { "pinned bytes for" } else { "bytes on" };
             Error::from(failure)
@@ -95,48 +74,24 @@ impl Memory {
     }
 
     /// An IPC handle for device memory, whoever allocated it.
-    pub(crate) fn export(&self, buffer: &Buffer) -> Result<Vec<u8>> {
-        let (handle, base) = ipc::export(&self.context, buffer)?;
-        // By address, since a pool's block may have come back as a framework's tensor.
-        self.pools[Kind::Device as usize].note_export(base);
-        Ok(handle)
+    pub(crate) fn export(&self, buffer: &Buffer) -> Result<MemoryHandle> {
+        ipc::export(&self.context, buffer)
+            .inspect(|_| self.pools[Kind::Device as usize].note_export())
     }
 
     /// The buffer that another process [exported](Self::export).
-    pub(crate) fn import(&self, handle: &[u8]) -> Result<Buffer> {
-        let reclaimer = self.mapping_reclaimer()?;
-        // Even a refused handle may have left a mapping to close.
-        let opened = self.mappings.open(handle).inspect_err(|_| _ = reclaimer.send(false));
-        let (_mapping, address, len) = opened?;
-        let owner = Mapped { _mapping, reclaimer };
-        // SAFETY: the bytes lie in the mapping, which stays open while the owner holds it.
-        Ok(unsafe {
-            Buffer::from_raw_addressed(pointer(address), len, self.device.clone(), false, owner)
-        })
+    pub(crate) fn import(&self, handle: &MemoryHandle) -> Result<Buffer> {
+        self.imports.open(handle)
     }
 
-    fn pool_reclaimer(&self) -> Result<Sender<bool>> {
+    fn reclaimer(&self) -> Result<Sender<bool>> {
         let pools = self.pools.clone();
-        self.pool_reclaimer.sender(move |dropped| {
+        self.reclaimer.sender(move |dropped| {
             let reclaim = |all| pools.iter().fold(false, |left, pool| left | pool.reclaim(all));
             run_reclaimer(&dropped, || reclaim(false));
-            while reclaim(true) {
-                pools.iter().for_each(Pool::wait_for_peers);
-            }
+            reclaim(true);
         })
     }
-
-    fn mapping_reclaimer(&self) -> Result<Sender<bool>> {
-        let mappings = self.mappings.clone();
-        self.mapping_reclaimer.sender(move |dropped| {
-            run_reclaimer(&dropped, || mappings.reclaim(false));
-            mappings.reclaim(true);
-        })
-    }
-}
-
-fn pointer(address: u64) -> *mut u8 {
-    std::ptr::with_exposed_provenance_mut(address as usize)
 }
 
 /// Runs until the device and all its buffers are gone. `reclaim` says whether anything is left for

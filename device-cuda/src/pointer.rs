@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use cudarc::driver::sys::{CUmemorytype, CUpointer_attribute::*};
+use cudarc::driver::sys::{
+    CUmemorytype,
+    CUpointer_attribute::{self, *},
+};
 use transport_core::Buffer;
 
 use crate::driver::{self, Failure};
@@ -23,25 +26,39 @@ pub(crate) fn address(buffer: &Buffer) -> u64 {
     buffer.address().expose_provenance() as u64
 }
 
+pub(crate) fn pointer(address: u64) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// All zero for memory that the driver does not know. None may be of more than eight bytes.
+pub(crate) fn attributes<const N: usize>(
+    address: u64,
+    mut names: [CUpointer_attribute; N],
+) -> Result<[u64; N], Failure> {
+    // Some values are shorter, and CUDA's hosts are all little-endian.
+    let mut values = [0u64; N];
+    let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+    // SAFETY: there is a place for each attribute, and none is larger than its place.
+    unsafe {
+        driver::cuPointerGetAttributes(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), address)
+    }?;
+    Ok(values)
+}
+
 impl Allocation {
     /// All zero for memory that the driver does not know. It needs no context.
     pub(crate) fn at(address: u64) -> Result<Self, Failure> {
-        let mut attributes = [
-            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-            CU_POINTER_ATTRIBUTE_BUFFER_ID,
-            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-        ];
-        // The values have from one to eight bytes, and CUDA's hosts are all little-endian.
-        let mut values = [0u64; 6];
-        let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
-        // SAFETY: there is a place for each attribute, and none is larger than its place.
-        unsafe {
-            driver::cuPointerGetAttributes(6, attributes.as_mut_ptr(), places.as_mut_ptr(), address)
-        }?;
-        let [memory_type, ordinal, start, len, id, is_plain] = values;
+        let [memory_type, ordinal, start, len, id, is_plain] = attributes(
+            address,
+            [
+                CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            ],
+        )?;
         let (range, is_plain) = (start..start.saturating_add(len), is_plain != 0);
         Ok(Self { memory_type: memory_type as u32, ordinal: ordinal as u32, range, id, is_plain })
     }
@@ -61,6 +78,11 @@ pub(crate) fn is_pinned(buffer: &Buffer) -> bool {
         allocation.memory_type == CUmemorytype::CU_MEMORYTYPE_HOST as u32
             && allocation.covers(address(buffer), buffer.len())
     })
+}
+
+pub(crate) fn is_pinned_at(address: u64) -> bool {
+    attributes(address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE])
+        .is_ok_and(|[memory_type]| memory_type == CUmemorytype::CU_MEMORYTYPE_HOST as u64)
 }
 
 pub(crate) fn is_plain(buffer: &Buffer) -> bool {

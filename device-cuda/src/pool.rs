@@ -2,11 +2,12 @@
 //!
 //! A tensor may be dropped while a kernel that uses it is still queued, on any stream. So a freed
 //! block is only *retired*, and becomes *idle*, fit for reuse, once the device has caught up.
-//! A block that another process may have mapped is reused like any other, but is freed later.
 
 use std::{
-    collections::HashMap,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -18,8 +19,9 @@ use crate::{
     driver::{self, Failure, clean_up, output},
 };
 
-/// Longer than a peer keeps an IPC mapping, so that it closes that before the block is freed.
 const IDLE_FOR: Duration = Duration::from_secs(5);
+/// A dropped block comes back once peers have closed it. Whoever is short of memory waits this long.
+const PEERS_CLOSE_WITHIN: Duration = Duration::from_secs(1);
 /// Retired memory beyond this is reclaimed at once.
 const MAX_RETIRED: usize = 256 << 20;
 const SMALLEST: usize = 512;
@@ -45,14 +47,6 @@ pub(crate) enum Reuse {
 pub(crate) struct Block {
     pub(crate) address: u64,
     len: usize,
-    /// Until when a peer may have it mapped, if it was ever exported.
-    mapped_until: Option<Instant>,
-}
-
-impl Block {
-    fn mapped_for(&self) -> Duration {
-        self.mapped_until.map_or(Duration::ZERO, |it| it.saturating_duration_since(Instant::now()))
-    }
 }
 
 pub(crate) struct Pool {
@@ -61,12 +55,11 @@ pub(crate) struct Pool {
     lists: Mutex<Lists>,
     /// Held while blocks are on neither list, so that whoever is short of memory waits for them.
     reclaiming: Mutex<()>,
+    has_exported: AtomicBool,
 }
 
 #[derive(Default)]
 struct Lists {
-    /// The address of each block in use, and whether it has been exported since it was taken.
-    taken: HashMap<u64, bool>,
     retired: Vec<Block>,
     retired_bytes: usize,
     /// Oldest first, each with the time since which it has been idle.
@@ -75,7 +68,8 @@ struct Lists {
 
 impl Pool {
     pub(crate) fn new(kind: Kind, context: Arc<Context>) -> Self {
-        Self { kind, context, lists: Mutex::default(), reclaiming: Mutex::new(()) }
+        let (lists, reclaiming, has_exported) = Default::default();
+        Self { kind, context, lists, reclaiming, has_exported }
     }
 
     /// A block of at least `len` bytes that no queued work uses.
@@ -87,17 +81,19 @@ impl Pool {
         let is_short = |block: &Result<Block, Failure>| {
             block.is_err_and(|failure| failure.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY))
         };
-        let mut block = self.reuse_or_allocate(len);
-        if is_short(&block) {
+        let (mut block, started) = (self.reuse_or_allocate(len), Instant::now());
+        while is_short(&block) {
             self.reclaim(true);
             block = self.reuse_or_allocate(len);
+            if !is_short(&block)
+                || !self.has_exported.load(Relaxed)
+                || started.elapsed() > PEERS_CLOSE_WITHIN
+            {
+                break;
+            }
+            std::thread::sleep(PEERS_CLOSE_WITHIN / 100);
         }
-        if is_short(&block) {
-            self.wait_for_peers();
-            self.reclaim(true);
-            block = self.reuse_or_allocate(len);
-        }
-        block.inspect(|block| _ = self.lists.lock().taken.insert(block.address, false))
+        block
     }
 
     fn reuse_or_allocate(&self, len: usize) -> Result<Block, Failure> {
@@ -122,20 +118,17 @@ impl Pool {
                 address.expose_provenance() as u64
             },
         };
-        Ok(Block { address, len, mapped_until: None })
+        Ok(Block { address, len })
     }
 
-    /// Notes that the allocation at `address` has an IPC handle, if it is one of this pool's.
-    pub(crate) fn note_export(&self, address: u64) {
-        self.lists.lock().taken.entry(address).and_modify(|exported| *exported = true);
+    /// Notes that peers may have some of this device's memory mapped.
+    pub(crate) fn note_export(&self) {
+        self.has_exported.store(true, Relaxed);
     }
 
     /// Takes a block back without blocking, and says whether it is time to [`reclaim`](Self::reclaim).
-    pub(crate) fn retire(&self, mut block: Block, reuse: Reuse) -> bool {
+    pub(crate) fn retire(&self, block: Block, reuse: Reuse) -> bool {
         let mut lists = self.lists.lock();
-        if lists.taken.remove(&block.address) == Some(true) {
-            block.mapped_until = Some(Instant::now() + IDLE_FOR);
-        }
         match reuse {
             Reuse::AtOnce => lists.idle.push((block, Instant::now())),
             Reuse::AfterQueuedWork => lists.retired.push(block),
@@ -145,35 +138,26 @@ impl Pool {
     }
 
     /// Waits for the device to catch up with the retired blocks, and frees what has been idle for
-    /// too long or is too much, or else `all`, but nothing that a peer may have mapped. It says
-    /// whether any blocks are left.
+    /// too long or is too much, or else `all`. It says whether any blocks are left.
     pub(crate) fn reclaim(&self, all: bool) -> bool {
         let _alone = self.reclaiming.lock();
-        let retired = {
+        let mut surplus = {
             let mut lists = self.lists.lock();
             lists.retired_bytes = 0;
             std::mem::take(&mut lists.retired)
         };
-        let mut caught_up = retired.is_empty();
-        if !caught_up {
-            clean_up(|| {
-                let _current = self.context.enter()?;
-                // SAFETY: it takes no memory.
-                unsafe { driver::cuCtxSynchronize() }.map(|()| caught_up = true)
-            });
+        let mut caught_up = false;
+        if !all && !surplus.is_empty() {
+            clean_up(|| self.wait_for_device().map(|()| caught_up = true));
         }
         let mut lists = self.lists.lock();
-        let mut surplus = retired;
         if caught_up {
             lists.idle.extend(surplus.drain(..).map(|block| (block, Instant::now())));
-        } else {
-            lists.retired.extend(surplus.extract_if(.., |block| !block.mapped_for().is_zero()));
         }
         let most = if self.kind == Kind::Device { 2 << 30 } else { 256 << 20 };
         let mut bytes: usize = lists.idle.iter().map(|(block, _)| block.len).sum();
         let stale = lists.idle.extract_if(.., |(block, since)| {
-            let goes =
-                (all || bytes > most || since.elapsed() > IDLE_FOR) && block.mapped_for().is_zero();
+            let goes = all || bytes > most || since.elapsed() > IDLE_FOR;
             bytes -= if goes { block.len } else { 0 };
             goes
         });
@@ -184,13 +168,16 @@ impl Pool {
         any_left
     }
 
-    /// Sleeps until no peer has any block mapped that is out of use now.
-    pub(crate) fn wait_for_peers(&self) {
-        let (alone, lists) = (self.reclaiming.lock(), self.lists.lock());
-        let unused = lists.idle.iter().map(|(block, _)| block).chain(&lists.retired);
-        let left = unused.map(Block::mapped_for).max().unwrap_or_default();
-        drop((lists, alone));
-        std::thread::sleep(left);
+    /// Waits for the work on every stream, by freeing some memory: the driver cannot know which
+    /// kernels use that, so it waits for them all.
+    ///
+    /// `cuCtxSynchronize` and `cuCtxRecordEvent` would invalidate any graph capture that is under
+    /// way, and a free in the relaxed mode does not. Events would need the streams, and a framework
+    /// does not tell us which ones it uses our memory on.
+    fn wait_for_device(&self) -> Result<(), Failure> {
+        let _current = self.context.enter()?;
+        // SAFETY: it writes one address, and nothing else has that.
+        unsafe { driver::cuMemFree_v2(output(|it| driver::cuMemAlloc_v2(it, LARGE_PAGE))?) }
     }
 
     fn free(&self, Block { address, .. }: Block) -> Result<(), Failure> {

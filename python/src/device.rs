@@ -3,14 +3,14 @@
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
-use tensorlane::{Attributes, Buffer, Cuda, DeviceId, Error, Result};
+use tensorlane::{Attributes, Buffer, Cuda, DeviceId, Error, LazyCuda, Result};
 
 use crate::{error::invalid, exit, fork::PerProcess, imported};
 
-/// The GPUs, whose pools `empty` and all workers share. The first call starts the driver.
-pub(crate) fn gpus() -> Result<Cuda> {
-    static GPUS: PerProcess<OnceLock<Result<Cuda>>> = PerProcess::new();
-    GPUS.get().get_or_init(Cuda::load).clone()
+/// The GPUs, whose pools `empty` and all workers share. This does not start their driver.
+pub(crate) fn gpus() -> Result<LazyCuda> {
+    static GPUS: PerProcess<OnceLock<Result<LazyCuda>>> = PerProcess::new();
+    GPUS.get().get_or_init(LazyCuda::new).clone()
 }
 
 /// What `Worker::empty` allocates, for a caller that has no worker. Transports register it when
@@ -20,7 +20,7 @@ pub(crate) fn allocate(len: usize, device: &DeviceId) -> Result<Buffer> {
         true if len > Buffer::SMALL => Buffer::shareable(len)?,
         true => Buffer::zeroed(len)?,
         false => {
-            let gpu = gpus()?.devices().into_iter().find(|gpu| gpu.id() == *device);
+            let gpu = gpus()?.get()?.devices().into_iter().find(|gpu| gpu.id() == *device);
             let gpu = gpu.ok_or_else(|| Error::invalid(format!("there is no {}", name(device))))?;
             let mut attributes = Attributes::default();
             (attributes.shareable, attributes.nic_compatible) = (true, true);

@@ -39,11 +39,12 @@ pub(crate) fn builder(
             builder = apply(builder, &value).map_err(mistaken)?;
         }
     }
-    Ok(builder.cuda(match cuda {
-        None => py.detach(device::gpus).ok(),
-        Some(true) => Some(py.detach(device::gpus)?),
-        Some(false) => None,
-    }))
+    let gpus = py.detach(|| match cuda {
+        None => Ok(device::gpus().ok()),
+        Some(true) => device::gpus().and_then(|gpus| gpus.get().cloned().map(|_| Some(gpus))),
+        Some(false) => Ok(None),
+    })?;
+    Ok(gpus.into_iter().fold(builder.cuda(None), Builder::lazy_cuda))
 }
 
 type Setter = fn(Builder, &Bound<'_, PyAny>) -> PyResult<Builder>;

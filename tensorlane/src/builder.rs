@@ -39,7 +39,7 @@ pub struct Builder {
     pub(crate) config: Result<Config>,
     /// The user's choice, if there is one.
     #[cfg(feature = "cuda")]
-    pub(crate) cuda: Option<Option<crate::Cuda>>,
+    pub(crate) cuda: Option<Option<crate::cuda::Gpus>>,
     #[cfg(feature = "plugins")]
     pub(crate) plugins: crate::plugins::Plugins,
 }

@@ -2,27 +2,40 @@
 
 use std::sync::Arc;
 
-use transport_core::{Config, CopyFunction, CopyRegistry, DeviceType};
+use transport_core::{Config, CopyFunction, CopyRegistry, Device, DeviceType};
 
-use crate::{Builder, Cuda};
+use crate::{Builder, Cuda, LazyCuda};
+
+/// A worker's GPUs, and what copies to and from them.
+pub(crate) type Gpus = (Vec<Arc<dyn Device>>, Arc<dyn CopyFunction>);
 
 impl Builder {
     /// Uses these GPUs, whose pools it then shares with other users of them, or none. By default a
-    /// worker calls [`Cuda::load`] when it starts, and has no GPUs if that fails.
+    /// worker calls [`Cuda::load`] when a tensor or a call first names a GPU, and has none if that fails.
     pub fn cuda(self, cuda: Option<Cuda>) -> Self {
-        Self { cuda: Some(cuda), ..self }
+        Self { cuda: Some(cuda.map(|cuda| (cuda.devices(), Arc::new(cuda) as _))), ..self }
     }
+
+    /// The default, but with pools that several workers share.
+    #[doc(hidden)]
+    pub fn lazy_cuda(self, cuda: LazyCuda) -> Self {
+        Self { cuda: Some(Some(lazily(cuda))), ..self }
+    }
+}
+
+fn lazily(cuda: LazyCuda) -> Gpus {
+    (cuda.devices(), Arc::new(cuda))
 }
 
 /// Adds the GPUs, unless the user has added devices of that type, and their copies, for the pairs
 /// that have none.
-pub(crate) fn add_to(config: &mut Config, chosen: Option<Option<Cuda>>) {
+pub(crate) fn add_to(config: &mut Config, chosen: Option<Option<Gpus>>) {
     if config.devices.iter().any(|device| *device.id().device_type() == Cuda::TYPE) {
         return;
     }
-    if let Some(cuda) = chosen.unwrap_or_else(|| Cuda::load().ok()) {
-        config.devices.extend(cuda.devices());
-        config.copies = Arc::new(WithCuda { base: config.copies.clone(), cuda: Arc::new(cuda) });
+    if let Some((devices, cuda)) = chosen.unwrap_or_else(|| LazyCuda::new().ok().map(lazily)) {
+        config.devices.extend(devices);
+        config.copies = Arc::new(WithCuda { base: config.copies.clone(), cuda });
     }
 }
 

@@ -47,16 +47,19 @@ mod plugins;
 pub use copy_registry::{Copier, HostCopy, Registry};
 #[cfg(feature = "cuda")]
 pub use device_cuda::Cuda;
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub use device_cuda::LazyCuda;
 #[doc(hidden)]
 pub use transport_core::Secret;
 pub use transport_core::{
     Attributes, Buffer, Bundle, Code, Completion, CopyFunction, CopyOptions, CopyRegistry,
     Counters, DType, Delivery, Device, DeviceId, DeviceName, DeviceType, Element, Ending, Endpoint,
     Error, Fate, Handle, HandleKind, Index, Key, MemberKey, MemoryHandle, Numbers, Offer,
-    PendingKey, PendingKind, Plain, Publication, PublicationEnd, PublishOptions, ReadGuard,
-    Readers, Receive, RecvFuture, RecvOptions, Region, RemoteRendezvous, Resolver, Result, Route,
-    Run, Select, Settings, Spec, Stats, Stream, Tensor, TensorSpec, ToWorkerName, Value, Worker,
-    WorkerName, WriteGuard, async_trait, block_on, transport,
+    PendingKey, PendingKind, PieceHandle, Pieces, Plain, Publication, PublicationEnd,
+    PublishOptions, ReadGuard, Readers, Receive, RecvFuture, RecvOptions, Region, RemoteRendezvous,
+    Resolver, Result, Route, Run, Select, Settings, Spec, Stats, Stream, Tensor, TensorSpec,
+    ToWorkerName, Value, Worker, WorkerName, WriteGuard, async_trait, block_on, transport,
 };
 #[cfg(feature = "rdma")]
 pub use transport_rdma::{CardStats, Rdma};

@@ -19,16 +19,18 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::{
-    Buffer, Code, CopyRegistry, Error, Region, Result, async_trait,
+    Buffer, Code, CopyRegistry, Device, Error, Region, Result, async_trait,
     transport::{Direction, Exposure, FirstError, MemoryManager},
 };
 
 use crate::{
     broken,
     cma::{Process, credentials},
-    devices::{Devices, Handles},
+    devices::Devices,
+    exports::{Exports, Loan},
     files::{self, FileRun, Mapped, Sent},
-    message::{Descriptor, Direct, Message, Outbox, Outgoing},
+    imports::Imports,
+    message::{Descriptor, Direct, Files, MAX_MESSAGE, Message, Outbox, Outgoing},
     segment,
     slots::{Batch, Slots},
     socket,
@@ -58,9 +60,22 @@ struct Shared {
     exposed: Mutex<HashMap<u64, Region>>,
     sent: Sent,
     mapped: Mapped,
+    exports: Arc<Exports>,
+    imports: Arc<Imports>,
     slots: Slots,
     copies: Arc<dyn CopyRegistry>,
     failure: FirstError,
+}
+
+type Socket = AsyncFd<Arc<OwnedFd>>;
+
+/// Held by the task that serves the socket, however that ends.
+struct Leave(Arc<Shared>, Arc<OwnedFd>);
+
+impl Drop for Leave {
+    fn drop(&mut self) {
+        self.0.imports.leave(self.1.clone(), self.0.exports.clone());
+    }
 }
 
 impl Bulk {
@@ -71,19 +86,33 @@ impl Bulk {
         peer: Option<Process>,
         peer_attaches: bool,
         copies: Arc<dyn CopyRegistry>,
-        devices: Devices,
+        devices: &[Arc<dyn Device>],
     ) -> Result<Arc<Self>> {
         let is_same_user = credentials(&socket).uid == rustix::process::geteuid().as_raw();
         // SAFETY: an `OwnedFd` stays open.
-        let socket = unsafe { AsyncFd::register(socket) }.map_err(broken)?;
+        let socket = unsafe { AsyncFd::register(Arc::new(socket)) }.map_err(broken)?;
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let (exposed, sent, mapped, failure) = Default::default();
-        let shared = Arc::new(Shared { outbox, exposed, sent, mapped, slots, copies, failure });
-        let serving = shared.clone();
+        let (exports, imports) = (Exports::new(outbox.clone()), Imports::new(outbox.clone()));
+        let devices = Devices::new(devices, exports.clone(), imports.clone());
+        let shared = Arc::new(Shared {
+            outbox,
+            exposed,
+            sent,
+            mapped,
+            exports,
+            imports,
+            slots,
+            copies,
+            failure,
+        });
+        let leave = Leave(shared.clone(), socket.get_ref().clone());
         let _service = AbortOnDropHandle::new(tokio::spawn(async move {
+            let Leave(serving, _) = &leave;
             let (asked, batches) = watch::channel(None);
             let (reading, filling) = (serving.read(&socket, asked), serving.fill(batches));
-            let ended = tokio::try_join!(reading, filling, write(&socket, outgoing, &serving.sent));
+            let writing = write(&socket, outgoing, &serving.sent);
+            let ended = tokio::try_join!(reading, filling, writing, serving.exports.watch_pieces());
             serving.failure.set(broken(ended.as_ref().err().map_or("it closed", Error::message)));
         }));
         Ok(Arc::new(Self {
@@ -145,21 +174,19 @@ impl Bulk {
 }
 
 impl Shared {
-    async fn read(
-        &self,
-        socket: &AsyncFd<OwnedFd>,
-        asked: watch::Sender<Option<Batch>>,
-    ) -> Result<()> {
-        let mut bytes = [0; 64];
+    async fn read(&self, socket: &Socket, asked: watch::Sender<Option<Batch>>) -> Result<()> {
+        let mut bytes = vec![0; MAX_MESSAGE];
         loop {
             let received = socket
                 .async_io(Interest::READABLE, |socket| socket::recv(socket, &mut bytes))
                 .await;
             let (len, mut files) = received.map_err(|cause| Error::io("receive", cause))?;
-            if len == 0 {
-                return Err(Error::unavailable("the peer closed it"));
-            }
-            match postcard::from_bytes(&bytes[..len]).map_err(Error::protocol)? {
+            let message = match len {
+                0 => Message::Leaving,
+                _ => postcard::from_bytes(&bytes[..len]).map_err(Error::protocol)?,
+            };
+            match message {
+                Message::Leaving => return Err(Error::unavailable("the peer closed it")),
                 Message::File { file } => {
                     let lost = || {
                         Error::new(
@@ -177,6 +204,14 @@ impl Shared {
                 Message::Forget { file } => self.mapped.remove(file),
                 // Batches come one at a time, so a new one means that any before it is over.
                 Message::Fill(batch) => _ = asked.send_replace(Some(batch)),
+                Message::Close(ids) => self.imports.on_close(ids)?,
+                Message::Closed(ids) => self.exports.on_closed(ids),
+                Message::WantPieces { request, id, first } => {
+                    self.exports.send_pieces(request, id, first)
+                }
+                Message::Pieces { request, handles } => {
+                    self.imports.on_pieces(request, handles, files)
+                }
             }
         }
     }
@@ -200,18 +235,18 @@ impl Shared {
 }
 
 async fn write(
-    socket: &AsyncFd<OwnedFd>,
+    socket: &Socket,
     mut outgoing: mpsc::UnboundedReceiver<Outgoing>,
     files: &Sent,
 ) -> Result<()> {
-    while let Some((message, buffer)) = outgoing.recv().await {
+    while let Some((message, attached)) = outgoing.recv().await {
         if let Message::Forget { file } = message {
             files.forget(file);
         }
         let bytes = postcard::to_stdvec(&message).map_err(broken)?;
-        let file = buffer.as_ref().and_then(Buffer::shared_file);
+        let attached = attached.as_ref().map_or(Vec::new(), Files::borrow);
         let sent = socket
-            .async_io(Interest::WRITABLE, |socket| socket::send(socket, &bytes, file.as_slice()))
+            .async_io(Interest::WRITABLE, |socket| socket::send(socket, &bytes, &attached))
             .await;
         sent.map_err(|cause| Error::io("send", cause))?;
     }
@@ -244,7 +279,7 @@ impl MemoryManager for Bulk {
             let why = "the view has too many short runs to list them";
             return Err(Error::new(Code::FailedPrecondition, why).with_remedy("make it contiguous"));
         }
-        self.devices.export(region).await
+        self.devices.admit(region).await
     }
 
     async fn admit_exposed(&self, descriptor: &[u8], local: &Region) -> Result<()> {
@@ -258,8 +293,11 @@ impl MemoryManager for Bulk {
 
     async fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {
         let listable = |shortest| is_listable(&region, shortest);
+        let mut loan = None;
         let direct = if !region.is_host() {
-            Direct::Device(Handles::of(&region)?)
+            let (handles, lent) = self.devices.expose(&region).await?;
+            loan = Some(lent);
+            Direct::Device(handles)
         } else if self.is_same_user && listable(MIN_FILE_RUN) && files::are_shareable(&region) {
             Direct::Files(self.shared.sent.share(&region, &self.shared.outbox)?)
         } else if listable(MIN_ATTACH_RUN) && self.peer_attaches {
@@ -270,7 +308,7 @@ impl MemoryManager for Bulk {
         let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
         let descriptor = postcard::to_stdvec(&Descriptor { ticket, direct }).map_err(broken)?;
         self.shared.exposed.lock().insert(ticket, region);
-        Ok(Box::new(Exposed { shared: self.shared.clone(), ticket, descriptor }))
+        Ok(Box::new(Exposed { shared: self.shared.clone(), ticket, descriptor, loan }))
     }
 
     async fn pull(&self, descriptor: &[u8], offset: usize, dst: Region) -> Result<()> {
@@ -310,11 +348,19 @@ struct Exposed {
     shared: Arc<Shared>,
     ticket: u64,
     descriptor: Vec<u8>,
+    loan: Option<Loan>,
 }
 
+#[async_trait]
 impl Exposure for Exposed {
     fn descriptor(&self) -> &[u8] {
         &self.descriptor
+    }
+
+    async fn release(&mut self) {
+        if let Some(loan) = &self.loan {
+            loan.end().await;
+        }
     }
 }
 

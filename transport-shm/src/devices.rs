@@ -1,39 +1,40 @@
 //! Device memory, by IPC handle: the receiver imports the sender's buffers, and copies once.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use transport_core::{
-    Buffer, Bundle, Code, CopyOptions, CopyRegistry, Device, DeviceId, Error, HandleKind,
-    MemoryHandle, Region, Result,
+    Buffer, Bundle, CopyOptions, CopyRegistry, Device, DeviceId, Error, Region, Result,
     transport::{blocking, views_of_runs},
+};
+
+use crate::{
+    exports::{Export, Exported, Exports, Loan},
+    imports::Imports,
 };
 
 /// A region on one device.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Handles {
-    pub(crate) buffers: Vec<Bytes>,
+    pub(crate) buffers: Vec<Export>,
     /// For each run: which of the buffers, the offset there, and the length.
     pub(crate) runs: Vec<(usize, usize, usize)>,
 }
-
-/// Attached to a buffer that has been exported.
-struct Exported(Bytes);
 
 /// The peer's memory, as each device that is to copy from it sees it.
 type Imported = Vec<(DeviceId, Region)>;
 
 pub(crate) struct Devices {
     devices: Vec<Arc<dyn Device>>,
-    /// By ticket, from when it is admitted until its transfer ends.
-    imported: Arc<Mutex<HashMap<u64, Imported>>>,
-}
-
-fn exported(buffer: &Buffer) -> Result<Arc<Exported>> {
-    buffer.attachment(0, || Err(Error::new(Code::Internal, "the buffer has not been exported")))
+    exports: Arc<Exports>,
+    imports: Arc<Imports>,
+    /// By ticket, from when it is admitted until it has been pulled, with the bytes that are left.
+    imported: Arc<Mutex<HashMap<u64, (Imported, usize)>>>,
 }
 
 fn mismatch() -> Error {
@@ -59,8 +60,12 @@ fn stretches(region: &Region) -> impl Iterator<Item = (usize, DeviceId, Region)>
 }
 
 impl Devices {
-    pub(crate) fn new(devices: &[Arc<dyn Device>]) -> Self {
-        Self { devices: devices.to_vec(), imported: Arc::default() }
+    pub(crate) fn new(
+        devices: &[Arc<dyn Device>],
+        exports: Arc<Exports>,
+        imports: Arc<Imports>,
+    ) -> Self {
+        Self { devices: devices.to_vec(), exports, imports, imported: Arc::default() }
     }
 
     fn device(&self, id: &DeviceId) -> Result<Arc<dyn Device>> {
@@ -68,18 +73,35 @@ impl Devices {
         device.ok_or_else(|| Error::invalid(format!("there is no device {id}")))
     }
 
-    /// Gives each buffer of a region on one device its handle, unless it has one.
-    pub(crate) async fn export(&self, region: &Region) -> Result<()> {
-        let new = Vec::from_iter(buffers(region).filter(|it| exported(it).is_err()).cloned());
-        let Some(first) = new.first() else { return Ok(()) };
-        let device = self.device(first.device())?;
-        let export = move |buffer: &Buffer| match device.export(buffer, HandleKind::Ipc)? {
-            MemoryHandle::Ipc(handle) => {
-                buffer.attachment(0, || Ok(Exported(handle.into()))).map(drop)
-            }
-            _ => Err(Error::new(Code::Internal, "the device gave another kind of handle")),
+    /// Checks that the peer can be given a region on one device.
+    pub(crate) async fn admit(&self, region: &Region) -> Result<()> {
+        if !buffers(region).all(Buffer::is_registered) {
+            self.exports.check_room()?;
+        }
+        self.export(region).await.map(drop)
+    }
+
+    /// Describes a region on one device. It stays allocated until the peer has closed it.
+    pub(crate) async fn expose(&self, region: &Region) -> Result<(Handles, Loan)> {
+        let (exports, loan) = self.exports.open(&self.export(region).await?);
+        Ok((Handles::of(region, exports), loan))
+    }
+
+    /// Each of the [`buffers`] with its handle, which is made if it has none.
+    async fn export(&self, region: &Region) -> Result<Vec<(Buffer, Arc<Exported>)>> {
+        let known = buffers(region).map(|it| Some((it.clone(), Exported::of(it)?)));
+        if let Some(known) = known.collect() {
+            return Ok(known);
+        }
+        let all = Vec::from_iter(buffers(region).cloned());
+        let device = self.device(all[0].device())?;
+        let export = move |buffer: Buffer| {
+            let exported =
+                Exported::of(&buffer).map_or_else(|| Exported::new(&buffer, &*device), Ok);
+            Ok((buffer, exported?))
         };
-        let done = blocking(&Handle::current(), move || new.iter().try_for_each(export)).await;
+        let done =
+            blocking(&Handle::current(), move || all.into_iter().map(export).collect()).await;
         done.map_err(|why| why.context("the memory has no IPC handle"))
     }
 
@@ -91,7 +113,9 @@ impl Devices {
                 devices.push(self.device(&id)?);
             }
         }
-        let import = move |device: Arc<dyn Device>| Ok((device.id(), handles.import(&*device)?));
+        let imports = self.imports.clone();
+        let import =
+            move |device: Arc<dyn Device>| Ok((device.id(), handles.import(&imports, &*device)?));
         let imported =
             blocking(&Handle::current(), move || devices.into_iter().map(import).collect()).await;
         let imported: Imported =
@@ -99,7 +123,7 @@ impl Devices {
         if imported.iter().any(|(_, src)| src.len() != dst.len()) {
             return Err(mismatch());
         }
-        self.imported.lock().insert(ticket, imported);
+        self.imported.lock().insert(ticket, (imported, dst.len()));
         // The transfer pulls once for each device, or never.
         let (waiting, ended) = (Arc::downgrade(&self.imported), dst.cancelled());
         tokio::spawn(async move {
@@ -116,7 +140,15 @@ impl Devices {
         dst: Region,
         copies: &dyn CopyRegistry,
     ) -> Result<()> {
-        let imported = self.imported.lock().get(&ticket).cloned().unwrap_or_default();
+        // The peer waits for its memory to be closed, so the last pull lets go of that.
+        let imported = match self.imported.lock().entry(ticket) {
+            Entry::Occupied(it) if it.get().1 <= dst.len() => it.remove().0,
+            Entry::Occupied(mut it) => {
+                it.get_mut().1 -= dst.len();
+                it.get().0.clone()
+            }
+            Entry::Vacant(_) => Vec::new(),
+        };
         // The sender has waited for its stream, and the engine for ours.
         let mut options = CopyOptions::default();
         (options.stream_index, options.sync_dst_compute) = (ticket as usize, false);
@@ -132,20 +164,20 @@ impl Devices {
 }
 
 impl Handles {
-    /// Those of a region that has been [exported](Devices::export).
-    pub(crate) fn of(region: &Region) -> Result<Self> {
-        let (mut handles, mut last) = (Self { buffers: Vec::new(), runs: Vec::new() }, None);
+    /// `buffers` has an export for each of the region's [`buffers`].
+    fn of(region: &Region, buffers: Vec<Export>) -> Self {
+        let (mut runs, mut last, mut count) = (Vec::new(), None, 0);
         for run in region.runs() {
-            if last.replace(run.buffer).is_none_or(|last: &Buffer| !last.ptr_eq(run.buffer)) {
-                handles.buffers.push(exported(run.buffer)?.0.clone());
-            }
-            handles.runs.push((handles.buffers.len() - 1, run.offset, run.len));
+            count += usize::from(
+                last.replace(run.buffer).is_none_or(|last: &Buffer| !last.ptr_eq(run.buffer)),
+            );
+            runs.push((count - 1, run.offset, run.len));
         }
-        Ok(handles)
+        Self { buffers, runs }
     }
 
-    fn import(&self, device: &dyn Device) -> Result<Region> {
-        let import = |handle: &Bytes| device.import(MemoryHandle::Ipc(handle.to_vec()));
+    fn import(&self, imports: &Arc<Imports>, device: &dyn Device) -> Result<Region> {
+        let import = |export| imports.open(export, device);
         let (buffers, mut views) =
             (self.buffers.iter().map(import).collect::<Result<Vec<_>>>()?, Vec::new());
         for alike in self.runs.chunk_by(|a, b| (a.0, a.2) == (b.0, b.2)) {

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc::WeakUnboundedSender, watch};
 use transport_core::{Buffer, Bundle, DType, Region, Result, Tensor, transport::views_of_runs};
 
 use crate::{
-    message::{Message, Outbox, Outgoing},
+    message::{Files, Message, Outbox, Outgoing},
     segment,
 };
 
@@ -82,7 +82,8 @@ impl Sent {
         let id = || NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let shared = buffer.attachment(0, || Ok(Shared { id: id(), links: Mutex::default() }))?;
         if self.0.lock().insert(shared.id) {
-            let _ = outbox.send((Message::File { file: shared.id }, Some(buffer.clone())));
+            let _ = outbox
+                .send((Message::File { file: shared.id }, Some(Files::Shared(buffer.clone()))));
             let mut links = shared.links.lock();
             links.retain(|link| link.upgrade().is_some_and(|link| !link.same_channel(outbox)));
             links.push(outbox.downgrade());

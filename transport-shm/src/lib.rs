@@ -23,8 +23,10 @@ mod bulk;
 mod cma;
 mod connect;
 mod devices;
+mod exports;
 mod files;
 mod frames;
+mod imports;
 mod message;
 mod pages;
 mod segment;
@@ -44,7 +46,7 @@ use transport_core::{
     transport::{Link, Pairing, Transport},
 };
 
-use self::{bulk::Bulk, cma::Process, devices::Devices, frames::FrameRings};
+use self::{bulk::Bulk, cma::Process, frames::FrameRings};
 
 /// The transport named `shm`.
 #[derive(Debug)]
@@ -142,7 +144,7 @@ impl Transport for Shm {
                 peer.ok(),
                 their_reason.is_none(),
                 pairing.copies().clone(),
-                Devices::new(pairing.devices()),
+                pairing.devices(),
             )?
         };
         let rings = FrameRings::new(

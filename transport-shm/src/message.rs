@@ -1,5 +1,10 @@
 //! What the two sides tell each other: messages on their socket, and descriptors.
 
+use std::{
+    ops::Range,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use transport_core::Buffer;
@@ -20,10 +25,46 @@ pub(crate) enum Message {
         file: u64,
     },
     Fill(Batch),
+    /// Close these [exports](crate::exports), whether or not they were opened.
+    Close(Range<u64>),
+    Closed(Range<u64>),
+    /// Send handles for the pieces of export `id`, from number `first` on.
+    WantPieces {
+        request: u64,
+        id: u64,
+        first: usize,
+    },
+    Pieces {
+        request: u64,
+        handles: PieceList,
+    },
+    /// The link has ended, although the socket stays open until all exports are closed.
+    Leaving,
 }
 
-/// A message for the peer, and the buffer whose file goes with it.
-pub(crate) type Outgoing = (Message, Option<Buffer>);
+/// No message is longer.
+pub(crate) const MAX_MESSAGE: usize = 8 << 10;
+
+/// For each piece its bytes, or `None` if it is the next of the files that come with the message.
+pub(crate) type PieceList = Result<Vec<Option<Vec<u8>>>, String>;
+
+/// What goes with a message.
+pub(crate) enum Files {
+    /// The file of a shareable buffer.
+    Shared(Buffer),
+    Handles(Vec<OwnedFd>),
+}
+
+impl Files {
+    pub(crate) fn borrow(&self) -> Vec<BorrowedFd<'_>> {
+        match self {
+            Self::Shared(buffer) => Vec::from_iter(buffer.shared_file()),
+            Self::Handles(files) => files.iter().map(AsFd::as_fd).collect(),
+        }
+    }
+}
+
+pub(crate) type Outgoing = (Message, Option<Files>);
 pub(crate) type Outbox = mpsc::UnboundedSender<Outgoing>;
 
 #[derive(Serialize, Deserialize)]
@@ -82,15 +123,25 @@ mod tests {
             Message::Fill(batch),
         ];
         assert_eq!(postcard::to_stdvec(&messages).unwrap(), [0, 5, 1, 5, 2, 5, 3, 5, 6, 7, 8]);
+        let messages = [
+            Message::Close(1..2),
+            Message::Closed(1..2),
+            Message::WantPieces { request: 1, id: 2, first: 3 },
+            Message::Pieces { request: 1, handles: Ok(vec![None, Some(vec![9])]) },
+            Message::Leaving,
+        ];
+        let bytes = [4, 1, 2, 5, 1, 2, 6, 1, 2, 3, 7, 1, 0, 2, 0, 1, 1, 9, 8];
+        assert_eq!(postcard::to_stdvec(&messages).unwrap(), bytes);
 
         let files =
             vec![FileRun::Shared { file: 5, offset: 6, len: 7 }, FileRun::Inline("x".into())];
-        let handles = Handles { buffers: vec!["h".into()], runs: vec![(0, 6, 7)] };
+        let export = crate::exports::Export { id: 4, handle: "h".into(), has_pieces: false };
+        let handles = Handles { buffers: vec![export], runs: vec![(0, 6, 7)] };
         let descriptors: [(_, &[u8]); _] = [
             (Direct::None, &[9, 0]),
             (Direct::Files(files), &[9, 1, 2, 0, 5, 6, 7, 1, 1, b'x']),
             (Direct::Addresses(vec![(300, 7)]), &[9, 2, 1, 0xac, 2, 7]),
-            (Direct::Device(handles), &[9, 3, 1, 1, b'h', 1, 0, 6, 7]),
+            (Direct::Device(handles), &[9, 3, 1, 4, 1, b'h', 0, 1, 0, 6, 7]),
         ];
         for (direct, bytes) in descriptors {
             assert_eq!(postcard::to_stdvec(&Descriptor { ticket: 9, direct }).unwrap(), bytes);

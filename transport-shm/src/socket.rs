@@ -10,10 +10,11 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use transport_core::PieceHandle;
 
-const SPACE: usize = rustix::cmsg_space!(ScmRights(3));
+const SPACE: usize = rustix::cmsg_space!(ScmRights(PieceHandle::BATCH));
 
-/// Sends one message with up to three files.
+/// Sends one message with up to [`PieceHandle::BATCH`] files.
 pub(crate) fn send(socket: &OwnedFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);

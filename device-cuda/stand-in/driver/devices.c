@@ -8,7 +8,7 @@ static struct { char name[64]; long value; } values[256] = {
     {"devices", 2}, {"memory", 4L << 30}, {"version", 12080}, {"peer_access", 1}, {"delay_us", 300},
 };
 static Context contexts[MAX_DEVICES];
-static bool initialised;
+static bool initialised, forked;
 static __thread Context *stack[16];
 static __thread int depth, capture_mode;
 
@@ -22,7 +22,14 @@ long *value(const char *prefix, const char *name) {
     misuse(name, "there are too many values");
 }
 
-__attribute__((constructor)) static void read_environment(void) {
+/* The driver is of no use in a child that was forked after `cuInit`. */
+static void in_child(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    forked = initialised;
+}
+
+__attribute__((constructor)) static void set_up(void) {
+    pthread_atfork(NULL, NULL, in_child);
     char name[64];
     long number;
     int used;
@@ -52,9 +59,9 @@ void misuse(const char *function, const char *what) {
 
 int begin(const char *function) {
     pthread_mutex_lock(&lock);
-    if (!initialised && strcmp(function, "cuInit") && strcmp(function, "cuDriverGetVersion"))
-        misuse(function, "cuInit must come first");
     ++*value("calls:", function);
+    bool is_ready = !forked && (initialised || !strcmp(function, "cuInit"));
+    if (!is_ready && strcmp(function, "cuDriverGetVersion")) return NOT_INITIALIZED;
     return *value("fail:", function);
 }
 
@@ -72,7 +79,7 @@ Context *current(const char *function) {
 int cuInit(unsigned flags) {
     CALL;
     REQUIRE(!flags && VALUE("devices") <= MAX_DEVICES, "bad flags, or too many devices");
-    initialised = true;
+    initialised |= VALUE("devices") > 0;
     return VALUE("devices") ? 0 : NO_DEVICE;
 }
 
@@ -134,6 +141,12 @@ int cuDevicePrimaryCtxRetain(Context **context, int device) {
     return 0;
 }
 
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    CALL;
+    *flags = 0, *active = contexts[device].retained > 0;
+    return 0;
+}
+
 int cuDevicePrimaryCtxRelease_v2(int device) {
     CALL;
     Context *context = &contexts[device];
@@ -162,9 +175,20 @@ int cuCtxPopCurrent_v2(Context **context) {
 
 int cuCtxGetCurrent(Context **context) { CALL; *context = depth ? stack[depth - 1] : NULL; return 0; }
 
+int cuCtxGetDevice(int *device) { CALL; *device = CURRENT->device; return 0; }
+
+int check_captures(void) {
+    enum { RELAXED = 2 };
+    int status = 0;
+    for (Context *it = contexts; it < contexts + MAX_DEVICES && capture_mode != RELAXED; it++)
+        if (it->capturing) it->invalidated = true, status = CAPTURE_UNSUPPORTED;
+    return status;
+}
+
+/* It invalidates a capture whatever the thread and its mode. */
 int cuCtxSynchronize(void) {
     CALL;
-    REQUIRE(!VALUE("capturing"), "it invalidates the graph capture that is under way");
+    if (CURRENT->capturing) return CURRENT->invalidated = true, CAPTURE_UNSUPPORTED;
     drain(CURRENT);
     return VALUE("fault");
 }

@@ -114,18 +114,49 @@ int cuStreamDestroy_v2(Stream *stream) {
     return 0;
 }
 
-int cuStreamSynchronize(Stream *stream) {
-    CALL;
+static bool invalidates(Stream *stream) {
+    return stream->context->capturing == stream && (stream->context->invalidated = true);
+}
+
+int cuStreamQuery(Stream *stream) {
+    CALL_OUTSIDE_CAPTURES;
     stream = resolve(__func__, stream);
+    if (invalidates(stream)) return CAPTURE_UNSUPPORTED;
+    return stream->done < stream->queued ? NOT_READY : VALUE("fault");
+}
+
+int cuStreamGetCtx(Stream *stream, Context **context) { CALL; *context = resolve(__func__, stream)->context; return 0; }
+
+int cuStreamSynchronize(Stream *stream) {
+    CALL_OUTSIDE_CAPTURES;
+    stream = resolve(__func__, stream);
+    if (invalidates(stream)) return CAPTURE_UNSUPPORTED;
     wait_for(stream, stream->queued);
     return VALUE("fault");
 }
 
 int cuStreamIsCapturing(Stream *stream, int *status) {
     CALL;
-    resolve(__func__, stream);
-    *status = VALUE("capturing");
+    stream = resolve(__func__, stream);
+    *status = stream->context->capturing == stream;
     return 0;
+}
+
+/* In the global mode, which is PyTorch's. Nothing is recorded, and there is no graph. */
+int cuStreamBeginCapture_v2(Stream *stream, int mode) {
+    CALL;
+    stream = resolve(__func__, stream);
+    REQUIRE(!mode && !stream->context->capturing, "another mode, or a second capture");
+    stream->context->capturing = stream, stream->context->invalidated = false;
+    return 0;
+}
+
+int cuStreamEndCapture(Stream *stream, void **graph) {
+    CALL;
+    stream = resolve(__func__, stream);
+    REQUIRE(stream->context->capturing == stream, "it is not capturing");
+    stream->context->capturing = *graph = NULL;
+    return stream->context->invalidated ? CAPTURE_INVALIDATED : 0;
 }
 
 int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
@@ -166,13 +197,13 @@ int cuEventRecord(Event *event, Stream *stream) {
 }
 
 int cuEventQuery(Event *event) {
-    CALL;
+    CALL_OUTSIDE_CAPTURES;
     REQUIRE(event->stream, "the event was never recorded");
     return event->stream->done < event->point ? NOT_READY : VALUE("fault");
 }
 
 int cuEventSynchronize(Event *event) {
-    CALL;
+    CALL_OUTSIDE_CAPTURES;
     REQUIRE(event->stream, "the event was never recorded");
     wait_for(event->stream, event->point);
     return VALUE("fault");
@@ -184,6 +215,15 @@ char *use(const char *function, Allocation **it, CUdeviceptr address, size_t len
     Context *own = (*it)->context;
     if (len > (*it)->len - offset) misuse(function, "the copy leaves its allocation");
     bool reached = own == here || (*it)->kind == PINNED || (here->reaches[own->device] && !(*it)->pooled);
+    if ((*it)->kind == RESERVED) {
+        reached = true;
+        for (CUdeviceptr at = address; at < address + len;) {
+            Piece *piece = piece_at(*it, at);
+            if (!piece) misuse(function, "the memory is not mapped");
+            reached &= piece->open_to[here->device];
+            at = (CUdeviceptr)piece->address + piece->len;
+        }
+    }
     if (named ? named != own : !reached) misuse(function, "the context cannot reach that memory");
     (*it)->users++;
     return (*it)->bytes + offset;

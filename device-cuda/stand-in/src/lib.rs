@@ -3,8 +3,14 @@
 //!
 //! Its streams run late, on threads of their own, and its device addresses cannot be dereferenced.
 //! It aborts the process on a call that the driver forbids, or that would race: no current context,
-//! a handle of another context, a copy outside an allocation or from pageable memory, or freeing
-//! what a queued copy uses.
+//! a handle of another context, a copy outside an allocation or from pageable or unmapped memory, or
+//! freeing what a queued copy uses or another process has open by IPC. As with the real driver:
+//!
+//! - Its name is `libcuda.so.1`, and a child that is forked after `cuInit` cannot use it.
+//! - A free, and closing an IPC handle, wait for all the work on the device.
+//! - `cuCtxSynchronize` on any thread invalidates a graph capture. So does an allocation, a free, a
+//!   query or a wait, unless its thread is in the relaxed mode.
+//! - Memory from `cuMemCreate` is exported piece by piece, and an importer's mapping outlives its release.
 //!
 //! ```
 //! let driver = cuda_stand_in::install();
@@ -26,13 +32,12 @@
 //! | `peer_access` | 1 | Whether the devices can reach each other |
 //! | `dma_buf` | 0 | Whether it exports "dma-bufs", which are plain files that no card takes |
 //! | `writes_ordering` | 0 | The attribute for a card's writes; below 100 they need a flush |
-//! | `capturing` | 0 | While 1, every stream says that it is capturing a graph, and `cuCtxSynchronize` is a misuse |
 //! | `delay_us` | 300 | How late an idle stream starts |
 //! | `copy_us` | 0 | How much longer each copy takes |
 //! | `fail:FUNCTION` | 0 | The status that this function returns |
 //! | `fault` | 0 | While set, copies do nothing, and waiting for one gives this status |
 //! | `calls:FUNCTION` | | How often it was called |
-//! | `live:KIND` | | Open `contexts`, `streams`, `events`, `allocations` and `mappings`; `pinned` bytes |
+//! | `live:KIND` | | Open `contexts`, `streams`, `events`, `allocations`, `reservations` and `mappings` of other processes' memory; `pinned` bytes; frees that are `waiting` |
 //!
 //! Set `TENSORLANE_CUDA_PEER_MEMORY=1` to have `device-cuda` offer its addresses to a network card.
 
@@ -53,8 +58,8 @@ pub struct StandIn(Library);
 pub fn install() -> &'static StandIn {
     static LOADED: OnceLock<StandIn> = OnceLock::new();
     LOADED.get_or_init(|| {
-        // SAFETY: it is our own library. Whoever asks for `libcuda.so` from now on gets it.
-        StandIn(unsafe { Library::new(format!("{DIRECTORY}/libcuda.so")) }.expect("it was built"))
+        // SAFETY: it is our own library. Whoever asks for `libcuda.so.1` from now on gets it.
+        StandIn(unsafe { Library::new(format!("{DIRECTORY}/libcuda.so.1")) }.expect("it was built"))
     })
 }
 

@@ -4,15 +4,15 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     os::unix::{fs::FileExt, process::ExitStatusExt},
     process::{Command, Stdio},
-    time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use integration_tests::{
     Accelerator,
     cuda::Gpu,
     data::{assert_pattern, blank, bytes, eventually},
 };
-use tensorlane::{Attributes, Code, Cuda, DType, HandleKind, MemoryHandle, Tensor, block_on};
+use tensorlane::{Code, Cuda, DType, HandleKind, MemoryHandle, Tensor, block_on};
 
 use crate::{Driver, GPU, MIB, hold, start};
 
@@ -36,7 +36,7 @@ fn filled(gpu: &Gpu, len: usize) -> Tensor {
 }
 
 #[test]
-fn an_ipc_handle_is_opened_once_checked_and_closed_soon_after_its_last_use() {
+fn an_ipc_handle_is_opened_once_checked_and_closed_with_its_last_buffer() {
     let driver = Driver::new();
     let (gpu, device) = (Gpu::new(0), Cuda::load().unwrap().devices().remove(0));
     if is_child() {
@@ -48,7 +48,7 @@ fn an_ipc_handle_is_opened_once_checked_and_closed_soon_after_its_last_use() {
         return drop(std::io::stdin().read_to_end(&mut Vec::new()));
     }
     let mut exporter =
-        child("an_ipc_handle_is_opened_once_checked_and_closed_soon_after_its_last_use");
+        child("an_ipc_handle_is_opened_once_checked_and_closed_with_its_last_buffer");
     let exporter = exporter.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
     let mut exporter = exporter.spawn().unwrap();
     let line = BufReader::new(exporter.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
@@ -66,54 +66,30 @@ fn an_ipc_handle_is_opened_once_checked_and_closed_soon_after_its_last_use() {
         1,
     );
 
-    // It ends with the buffer's length, and before that come its offset and the allocation's length.
-    let with = |from_end: usize, number: u64| {
-        let mut changed = handle.clone();
-        changed[handle.len() - from_end..][..8].copy_from_slice(&number.to_le_bytes());
-        changed
-    };
-    for bad in [with(8, MIB as u64 + 1), with(16, u64::MAX), handle[1..].to_vec(), vec![]] {
+    // It ends with the buffer's offset and length, here of two and three bytes.
+    let ending = |numbers: &[u8]| [&handle[..handle.len() - 5], numbers].concat();
+    assert_eq!(ending(&[0x80, 4, 0x80, 0x80, 0x40]), handle);
+    let (too_long, too_far) =
+        (ending(&[0x80, 4, 0x81, 0x80, 0x40]), [&[0xff; 9][..], &[1, 9]].concat());
+    for bad in [too_long, ending(&too_far), handle[..40].to_vec(), vec![]] {
         assert!(import(&bad).unwrap_err().message().contains("broke the protocol"));
     }
     assert_eq!(driver.live("mappings"), 1);
 
-    // It closes even while the pool is waiting for a kernel that does not end.
-    let (busy, waits) =
-        (hold(&gpu, gpu.stream(1)), || driver.stand_in.get("calls:cuCtxSynchronize"));
-    let before = waits();
-    drop(device.allocate(256 * MIB, Attributes::default()).unwrap());
-    eventually(|| waits() > before);
+    // Closing it waits for a kernel, and holds up neither the drop nor another import.
+    let (busy, mut closed) = (hold(&gpu, gpu.stream(1)), device.closed(&buffers[2]));
     drop(buffers);
-    eventually(|| driver.live("mappings") == 0);
+    eventually(|| driver.live("waiting") == 1);
+    let again = import(&handle).unwrap();
+    assert!((&mut closed).now_or_never().is_none());
     drop(busy);
+    block_on(closed).unwrap();
+    let closed = device.closed(&again);
+    drop(again);
+    block_on(closed).unwrap();
+    assert_eq!(driver.live("mappings"), 0);
     drop(exporter.stdin.take());
     assert!(exporter.wait().unwrap().success());
-}
-
-#[test]
-fn an_exported_block_is_reused_but_not_freed_while_a_peer_may_have_it_mapped() {
-    const LARGE: usize = 2050 * MIB;
-    for pressure in ["the pool is too full", "memory is short", "the device is dropped"] {
-        let driver = Driver::new();
-        let device = Cuda::load().unwrap().devices().remove(0);
-        let allocate = |len| device.allocate(len, Attributes::default()).unwrap();
-        let block = allocate(if pressure == "the device is dropped" { MIB } else { LARGE });
-        device.export(&block, HandleKind::Ipc).unwrap();
-        let (address, dropped) = (block.address(), Instant::now());
-        drop(block);
-        match pressure {
-            "memory is short" => {
-                assert_eq!(allocate(LARGE).address(), address);
-                drop(allocate(LARGE + 2 * MIB));
-            }
-            "the pool is too full" => eventually(|| driver.live("allocations") == 0),
-            _ => {
-                drop(device);
-                eventually(|| driver.live("allocations") == 0);
-            }
-        }
-        assert!(dropped.elapsed() >= Duration::from_secs(5), "{pressure}");
-    }
 }
 
 #[test]

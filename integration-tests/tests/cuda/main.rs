@@ -2,8 +2,12 @@
 //! that it gives everything back. None of this is evidence about hardware.
 
 mod copies;
+mod framework;
 mod handles;
+mod ipc;
 mod memory;
+mod peer;
+mod pieces;
 mod streams;
 
 use std::sync::{Mutex, MutexGuard, mpsc};
@@ -53,7 +57,8 @@ impl Drop for Driver {
     fn drop(&mut self) {
         let changed = self.changed.get_mut().unwrap();
         changed.iter().rev().for_each(|(name, before)| self.stand_in.set(name, *before));
-        let kinds = ["contexts", "streams", "events", "allocations", "pinned", "mappings"];
+        let kinds =
+            ["contexts", "streams", "events", "allocations", "pinned", "mappings", "reservations"];
         let left = || kinds.map(|kind| (kind, self.live(kind)));
         let limit = std::time::Duration::from_secs(30);
         let clean = eventually_within(limit, || left().iter().all(|(_, count)| *count == 0));

@@ -11,7 +11,11 @@ use tensorlane::{
     Code, Copier, CopyOptions, Cuda, DType, DeviceId, DeviceType, Registry, Tensor, block_on,
 };
 
-use crate::{Driver, GPU, MIB, copy, hold, start};
+use crate::{
+    Driver, GPU, MIB, copy,
+    framework::{capture, pinned},
+    hold, start,
+};
 
 #[test]
 fn a_freed_block_is_reused_but_not_while_a_kernel_may_be_using_it() {
@@ -20,21 +24,35 @@ fn a_freed_block_is_reused_but_not_while_a_kernel_may_be_using_it() {
     // Large enough that the pool sees to it at once.
     let allocate = || worker.empty(DType::U8, &[256 * MIB], &GPU).unwrap();
     let (first, busy) = (allocate(), hold(&gpu, gpu.stream(1)));
-    let (address, waits) = (first.address(), || driver.stand_in.get("calls:cuCtxSynchronize"));
-    let before = waits();
+    let address = first.address();
     drop(first);
-    eventually(|| waits() > before);
+    eventually(|| driver.live("waiting") > 0);
     let mut held = vec![allocate()];
     assert_ne!(held[0].address(), address);
 
     drop(busy);
-    let mut allocated = [1];
-    while allocated != [0] {
+    while held.last().unwrap().address() != address {
         assert!(held.len() < 12, "the block never came back");
         std::thread::sleep(std::time::Duration::from_millis(200));
-        allocated = driver.calls(["cuMemAlloc_v2"], || held.push(allocate()));
+        let allocated = driver.calls(["cuMemAlloc_v2"], || held.push(allocate()));
+        assert_eq!(allocated == [0], held.last().unwrap().address() == address);
     }
-    assert_eq!(held.last().unwrap().address(), address);
+}
+
+#[test]
+fn dropped_tensors_are_reused_and_freed_without_breaking_a_graph_capture() {
+    let driver = Driver::new();
+    let (gpu, worker) = (Gpu::new(0), start("a"));
+    let allocate = |len| worker.empty(DType::U8, &[len], &GPU).unwrap();
+    let tensors = [8, MIB, 256 * MIB].map(allocate);
+    let frees = || driver.stand_in.get("calls:cuMemFree_v2");
+    capture(&gpu, || {
+        let before = frees();
+        drop((tensors, pinned(MIB)));
+        eventually(|| frees() > before);
+        copy(&worker, &bytes(MIB, 1), &allocate(MIB)).unwrap();
+        eventually(|| driver.live("allocations") == 0);
+    });
 }
 
 #[test]
@@ -63,8 +81,7 @@ fn the_engines_own_buffers_are_given_back_without_breaking_a_graph_capture() {
     let [first, second] = [(); 2].map(|()| gpu.blank(MIB).with_stream(Cuda::NO_STREAM));
     let frameworks = driver.live("pinned");
     a.add_peer("b", b.address()).unwrap();
-    driver.set("capturing", 1);
-    let waits = driver.calls(["cuCtxSynchronize"], || {
+    capture(&gpu, || {
         // A staging slot that fails, one that does not, and a lane's buffer for pageable memory.
         a.send("b", "k", bytes(MIB, 1)).unwrap();
         driver.set("fail:cuMemcpyAsync", 999);
@@ -86,7 +103,6 @@ fn the_engines_own_buffers_are_given_back_without_breaking_a_graph_capture() {
         drop((a, b, copier, cuda));
         eventually(|| driver.live("pinned") == frameworks);
     });
-    assert_eq!(waits, [0]);
     assert_pattern(gpu.download(&second), MIB, 2);
 }
 

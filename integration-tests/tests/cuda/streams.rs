@@ -13,7 +13,11 @@ use tensorlane::{
     Region, Registry, Stream, Value, block_on, worker,
 };
 
-use crate::{Driver, GPU, MIB, copy, hold, start};
+use crate::{
+    Driver, GPU, MIB, copy,
+    framework::{capture, pinned, write_later},
+    hold, start,
+};
 
 /// How long something that must not happen is given to happen.
 const A_WHILE: Duration = Duration::from_millis(100);
@@ -216,7 +220,7 @@ fn a_copier_waits_for_the_default_stream_of_the_thread_that_starts_it() {
 
 #[test]
 fn a_stream_of_another_gpu_or_in_a_capture_is_refused_at_the_call() {
-    let driver = Driver::new();
+    let _driver = Driver::new();
     let (gpu, other, worker) = (Gpu::new(0), Gpu::new(1), start("a"));
     let send =
         |stream: Stream| worker.send("a", "k", gpu.blank(8).with_stream(stream)).unwrap_err();
@@ -225,6 +229,63 @@ fn a_stream_of_another_gpu_or_in_a_capture_is_refused_at_the_call() {
         error.code() == Code::InvalidArgument && error.message().contains("of GPU:0"),
         "{error}"
     );
-    driver.set("capturing", 1);
-    assert_eq!(send(gpu.stream(1)).code(), Code::FailedPrecondition);
+    let (tensor, pinned) = (gpu.blank(8), pinned(8));
+    let errors = capture(&gpu, || {
+        [tensor, pinned].map(|it| worker.send("a", "k", it.with_stream(gpu.stream(1))).unwrap_err())
+    });
+    assert!(errors.iter().all(|error| error.code() == Code::FailedPrecondition));
+}
+
+#[test]
+fn a_pinned_tensor_is_read_and_written_after_the_stream_that_it_names() {
+    let _driver = Driver::new();
+    let gpu = Gpu::new(1);
+    for transport in ["shm", "tcp"] {
+        let [a, b] = ["a", "b"].map(|it| worker(it).transports([transport]).start().unwrap());
+        a.add_peer("b", b.address()).unwrap();
+        // Inline, streamed and in bulk; to a peer and to itself; on both kinds of stream.
+        for (len, to) in [8, 100_000, 3 * MIB].into_iter().flat_map(|it| [(it, &b), (it, &a)]) {
+            for stream in [gpu.stream(1), Cuda::LEGACY_STREAM] {
+                let (source, out) =
+                    (pinned(len).with_stream(stream), pinned(len).with_stream(stream));
+                let busy = write_later(&gpu, &source, 1);
+                let delivery = a.send(to.name(), "k", &source).unwrap();
+                let mut receive = to.recv("a", "k").start().unwrap();
+                assert!(receive.wait_for(A_WHILE / 5).is_none());
+                drop(busy);
+                assert_pattern(receive.wait().unwrap(), len, 1);
+                delivery.wait().unwrap();
+
+                let busy = write_later(&gpu, &out, 9);
+                a.send(to.name(), "k", bytes(len, 2)).unwrap();
+                let mut receive = to.recv("a", "k").out(&out).start().unwrap();
+                assert!(receive.wait_for(A_WHILE / 5).is_none());
+                drop(busy);
+                receive.wait().unwrap();
+                assert_pattern(out, len, 2);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_pinned_tensor_whose_stream_was_idle_is_marked_anew_each_time() {
+    let driver = Driver::new();
+    let (gpu, worker) = (Gpu::new(0), start("a"));
+    worker.send("a", "k", bytes(8, 1)).unwrap();
+    let (out, mut returned) = (pinned(8).with_stream(gpu.stream(1)), None);
+    let receive = || returned = worker.recv("a", "k").out(&out).wait().unwrap().into_tensor().ok();
+    assert_eq!(driver.calls(["cuEventRecord"], receive), [0]);
+
+    let (source, copy) = (returned.unwrap(), gpu.blank(8));
+    let busy = write_later(&gpu, &source, 2);
+    worker.send("a", "k", &source).unwrap();
+    let mut receive = worker.recv("a", "k").start().unwrap();
+    let (src, dst) = (Region::source(&source).unwrap(), Region::destination(&copy).unwrap());
+    let mut copying = Box::pin(worker.copy(src, dst));
+    assert!((&mut copying).now_or_never().is_none() && receive.wait_for(A_WHILE).is_none());
+    drop(busy);
+    assert_pattern(receive.wait().unwrap(), 8, 2);
+    block_on(copying).unwrap();
+    assert_pattern(gpu.download(&copy), 8, 2);
 }
