@@ -8,7 +8,7 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyInt, PyList, PyMapping, PyString, PyTuple},
 };
-use tensorlane::{Bundle, Code, Error, MemberKey, Plain, Value};
+use tensorlane::{Bundle, Code, Cuda, Error, MemberKey, Plain, Value};
 
 use crate::{
     arguments::CudaStream,
@@ -243,7 +243,21 @@ impl Import<'_> {
         if let (Some(destinations), Some(origin)) = (&mut self.destinations, origin) {
             destinations.push(origin);
         }
+        if tensor.device().is_host() && Cuda::is_pinned(tensor.address()) {
+            return Ok(tensor.with_stream(self.stream_for_pinned(object.py())?.0).into());
+        }
         Ok(tensor.into())
+    }
+
+    /// A copy to or from pinned memory may still be queued there when the call that made it returns.
+    #[cold]
+    fn stream_for_pinned(&self, py: Python<'_>) -> Result<CudaStream> {
+        if let Some(given) = self.stream {
+            return Ok(given);
+        }
+        let ordinal = imported!(py, "_frameworks", "current_device")?.call0()?;
+        let current = imported!(py, "_frameworks", "current_stream")?.call1((ordinal,))?;
+        Ok(CudaStream::new(current.extract()?))
     }
 
     fn bundle(

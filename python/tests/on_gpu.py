@@ -16,7 +16,7 @@ import tensorlane as tl
 from conftest import LARGE, PATIENCE, SMALL
 from tensorlane import weights
 
-driver = ctypes.CDLL("libcuda.so")
+driver = ctypes.CDLL("libcuda.so.1")
 context = c_void_p()
 assert not driver.cuInit(0) + driver.cuDevicePrimaryCtxRetain(byref(context), 1)
 assert not driver.cuCtxPushCurrent_v2(context)
@@ -201,19 +201,66 @@ def test_a_given_stream_takes_the_place_of_the_current_one(pair, spell):
         unrelated.let.set()
 
 
-def test_our_own_tensor_follows_the_current_stream_of_torch(pair, monkeypatch):
-    a, b = pair
-    stream = Stream()
+def pretend_torch(monkeypatch, stream):
     cuda = types.SimpleNamespace(
         is_initialized=lambda: True, current_device=lambda: 1, current_stream={1: stream}.get
     )
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
+    torch = types.SimpleNamespace(cuda=cuda, Tensor=Stream, nn=types.SimpleNamespace(Parameter=Stream))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+
+
+def test_our_own_tensor_follows_the_current_stream_of_torch(pair, monkeypatch):
+    a, b = pair
+    stream = Stream()
+    pretend_torch(monkeypatch, stream)
     tensor = tl.empty(SMALL, "uint8", "cuda")
     capsule = tensor.__dlpack__(max_version=(1, 0))
     address = header(capsule)[0].value
     kernel = Kernel(stream, lambda: memory_at(address, SMALL).fill(5))
     a.send("b", "x", tensor)
     assert np.asarray(kernel.holds_up(b.start_recv("a", "x"))).min() == 5
+
+
+def pinned(size):
+    address = c_void_p()
+    assert not driver.cuMemHostAlloc(byref(address), c_size_t(size), 1)
+    return memory_at(address.value, size)
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("is_given", [True, False], ids=["given", "current"])
+@pytest.mark.parametrize("view", ["itself", "registered"])
+def test_pinned_memory_follows_the_copies_queued_on_its_stream(
+    pair, monkeypatch, view, is_given, size
+):
+    a, b = pair
+    array, stream = pinned(size), Stream()
+    value, options = VIEWS[view](a, array), {"stream": stream} if is_given else {}
+    if not is_given:
+        pretend_torch(monkeypatch, stream)
+    kernel = Kernel(stream, lambda: array.fill(5))
+    sent = a.send("b", "x", {"pinned": value, "pageable": np.ones(3)}, **options)
+    assert np.asarray(kernel.holds_up(b.start_recv("a", "x"))["pinned"]).min() == 5
+    sent.wait(PATIENCE)
+
+    kernel = Kernel(stream, lambda: array.fill(6))
+    b.send("a", "x", np.ones(size, np.uint8))
+    kernel.holds_up(a.start_recv("b", "x", out=value, **options))
+    assert kernel.ended.is_set()
+    assert (array == 1).all()
+
+
+def test_pageable_memory_and_no_stream_wait_for_nothing(pair):
+    a, b = pair
+    stream = Stream()
+    kernel = Kernel(stream, lambda: None)
+    try:
+        a.send("b", "x", np.ones(SMALL), stream=stream)
+        a.send("b", "x", pinned(SMALL), stream=-1)
+        for _ in range(2):
+            b.recv("a", "x", timeout=PATIENCE)
+    finally:
+        kernel.let.set()
 
 
 def test_a_route_says_when_device_memory_is_staged(any_pair):
