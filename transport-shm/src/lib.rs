@@ -75,11 +75,8 @@ impl Transport for Shm {
     }
 
     fn probe(&self) -> Result<String> {
-        Buffer::shareable(1).map_err(|error| {
-            error
-                .context("no sealed memory files")
-                .with_remedy("use Linux 5.1 or later, and allow memfd_create")
-        })?;
+        Buffer::sealed(frames::SEGMENT.max(slots::SEGMENT))
+            .map_err(|error| error.context("no sealed memory files"))?;
         Ok(if self.attach {
             cma::describe_support()
         } else {
@@ -99,7 +96,7 @@ impl Transport for Shm {
     async fn connect(&self, pairing: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
         let socket = connect::connect(pairing).await?;
         let (our_ring, (our_slots, slots_file)) =
-            (Buffer::shareable(frames::SEGMENT)?, segment::scratch(slots::SEGMENT)?);
+            (Buffer::sealed(frames::SEGMENT)?, segment::scratch(slots::SEGMENT)?);
         let our_notifier =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(broken)?;
         let files =

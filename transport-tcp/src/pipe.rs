@@ -6,7 +6,10 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
 };
 
-use rustix::pipe::{PipeFlags, SpliceFlags};
+use rustix::{
+    io::Errno,
+    pipe::{PipeFlags, SpliceFlags},
+};
 use transport_core::Region;
 
 use crate::iovecs::{checked, iovecs};
@@ -55,7 +58,11 @@ impl Pipe {
             // A shortage of descriptors may pass, so that is no reason to stop trying.
             let ends = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
             let resize = |size| rustix::pipe::fcntl_setpipe_size(&ends.1, size).is_ok();
-            self.is_usable = [BYTES, MIN_BYTES].into_iter().any(resize);
+            // A seccomp profile may allow `vmsplice` alone, and the pages could then never leave.
+            let nothing =
+                rustix::pipe::splice(&ends.0, None, &ends.1, None, 0, SpliceFlags::NONBLOCK);
+            let is_refused = matches!(nothing, Err(Errno::PERM | Errno::ACCESS | Errno::NOSYS));
+            self.is_usable = !is_refused && [BYTES, MIN_BYTES].into_iter().any(resize);
             self.ends = self.is_usable.then_some(ends);
         }
         let (pipe, iovecs) = (&self.ends.as_ref()?.1, iovecs(src, BYTES));

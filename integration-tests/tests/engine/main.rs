@@ -18,6 +18,7 @@ mod mock_peer;
 mod process_wide;
 #[cfg(feature = "rdma")]
 mod rdma_absent;
+mod refused_calls;
 mod rendezvous;
 mod requests;
 mod routing;

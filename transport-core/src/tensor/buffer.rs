@@ -13,7 +13,10 @@ use std::{
 
 use memmap2::{Advice, MmapMut, MmapOptions};
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::{
+    fs::{MemfdFlags, SealFlags},
+    process::{Resource, getrlimit},
+};
 
 use super::borrow::Borrows;
 use crate::{Code, DeviceId, Error, Result, value::Counts};
@@ -180,11 +183,29 @@ impl Buffer {
     /// Zeroed host memory that a peer on this host can map, read-only. It holds one file
     /// descriptor, has no name in any file system, and is never reused for another buffer.
     ///
+    /// Where this process can make no such file, as before Linux 5.1, the memory is
+    /// [ordinary](Self::zeroed), and has no [`shared_file`](Self::shared_file).
+    ///
     /// # Errors
     /// `ResourceExhausted` when memory or descriptors are short.
     pub fn shareable(len: usize) -> Result<Self> {
+        match Self::sealed(len) {
+            Err(error) if error.code() == Code::FailedPrecondition => Self::zeroed(len),
+            sealed => sealed,
+        }
+    }
+
+    /// As [`shareable`](Self::shareable), but `FailedPrecondition` in place of ordinary memory.
+    #[doc(hidden)]
+    pub fn sealed(len: usize) -> Result<Self> {
         if len == 0 {
             return Self::zeroed(0);
+        }
+        let refused = |why: String| Error::new(Code::FailedPrecondition, why);
+        // The kernel would answer with a signal that ends the process.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&it| it < len as u64) {
+            let why = refused(format!("a file may have only {limit} bytes, and {len} are needed"));
+            return Err(why.with_remedy("run `ulimit -f unlimited`"));
         }
         let create = || -> std::io::Result<_> {
             // Shared memory is not counted against the overcommit limit until it is touched, so
@@ -200,7 +221,13 @@ impl Buffer {
             rustix::fs::fcntl_add_seals(&file, seals | SealFlags::SEAL)?;
             Ok((file, map))
         };
-        let (file, mut map) = create().map_err(|cause| exhausted(len, cause))?;
+        let (file, mut map) = create().map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EINVAL | libc::ENOSYS | libc::EPERM | libc::EACCES | libc::EOPNOTSUPP) => {
+                refused(cause.to_string())
+                    .with_remedy("use Linux 5.1 or later, and allow memfd_create")
+            }
+            _ => exhausted(len, cause),
+        })?;
         prefer_huge_pages(&map);
         let address = map.as_mut_ptr();
         let owner = SharedFile { file, _map: map };
