@@ -6,15 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use integration_tests::data::{assert_pattern, bulk_worker, bytes, eventually};
+use integration_tests::data::{assert_pattern, bulk_worker, bytes, eventually, eventually_within};
 use tensorlane::{
-    DeviceId, Error, Region, Result, Route, Tcp, Worker, async_trait, block_on,
+    Code, DeviceId, Error, Region, Result, Route, Tcp, Worker, async_trait, block_on,
     transport::{Direction, Exposure, Link, MemoryManager, Pairing, Pushed, Transport},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Refuses,
+    /// It refuses, for a reason that will not pass.
+    Unfit,
     /// It connects, and then loses every frame.
     Mute,
     /// Frames get through, and every bulk transfer breaks the link.
@@ -69,6 +71,7 @@ impl Transport for Fickle {
         self.state.lock().unwrap().1 += 1;
         match self.fault() {
             Some(Fault::Refuses) => Err(Error::unavailable("the fabric is down")),
+            Some(Fault::Unfit) => Err(Error::new(Code::FailedPrecondition, "the card cannot")),
             Some(Fault::Hangs) => std::future::pending().await,
             _ => Ok(Arc::new(FickleLink(Tcp::default().connect(pairing).await?, self.clone()))),
         }
@@ -204,7 +207,7 @@ fn a_receive_gives_up_if_its_only_transport_keeps_breaking_under_it() {
     let Pair(a, b) = Pair::over(&[&fickle], &["fickle"], Duration::from_secs(30));
     let delivery = a.send("b", "k", bytes(1 << 20, 1)).unwrap();
     let error = b.recv("a", "k").wait().unwrap_err();
-    assert_eq!(error.code(), tensorlane::Code::Unavailable, "{error}");
+    assert_eq!(error.code(), Code::Unavailable, "{error}");
     assert!(fickle.attempts() >= 9, "{} links: {error}", fickle.attempts());
     drop(delivery);
 }
@@ -259,4 +262,17 @@ fn links_that_die_at_once_are_not_made_again_without_a_pause() {
     // Each side may dial ten times a second.
     let (attempts, most) = (fickle.attempts(), 10 + started.elapsed().as_millis() as usize / 40);
     assert!((2..most).contains(&attempts), "{attempts} links in {:?}", started.elapsed());
+}
+
+#[test]
+fn a_retry_that_meets_a_lasting_refusal_is_the_last() {
+    let fickle = Fickle::named("fickle");
+    fickle.set(Some(Fault::Refuses));
+    let pair = Pair::new(&fickle, Duration::from_secs(2));
+    assert_eq!(pair.route().transport, "tcp");
+    fickle.set(Some(Fault::Unfit));
+    eventually(|| fickle.attempts() == 2);
+    // The next one would come after two seconds.
+    assert!(!eventually_within(Duration::from_secs(4), || fickle.attempts() > 2));
+    pair.move_some();
 }

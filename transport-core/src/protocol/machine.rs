@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    Action, Attachment, Context, DialFailure, DialOrder, Effect, Epoch, Greeting, Journal, OfferId,
-    OperationId, PeerId, Preferences, Progress, PublicationId, Published, ReceiveJob,
+    Action, Attachment, Choice, Context, DialFailure, DialOrder, Effect, Epoch, Greeting, Journal,
+    OfferId, OperationId, PeerId, Preferences, Progress, PublicationId, Published, ReceiveJob,
     ReceiveRequest, ServeId, SessionId, Standing, Started, Status, StreamJob, TaskId, TransferId,
     Urgency, Work,
     catalog::{Catalog, Request, Selected},
@@ -659,8 +659,8 @@ impl Machine {
         self.with_peer(peer, |peer, env| peer.dial_failed(env, began, failure, error));
     }
 
-    pub fn retried(&mut self, peer: PeerId, connected: &[Arc<str>]) -> bool {
-        self.with_peer(peer, |peer, env| peer.retried(env, connected)).unwrap_or(false)
+    pub fn retried(&mut self, peer: PeerId, choice: &Choice) -> bool {
+        self.with_peer(peer, |peer, env| peer.retried(env, choice)).unwrap_or(false)
     }
 
     pub fn end_retry(&mut self, peer: PeerId) {

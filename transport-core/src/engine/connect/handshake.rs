@@ -188,11 +188,11 @@ impl Engine {
         let choosing = self.choose(channel, name, lists, encrypt, Occasion::Retry);
         let chosen = closed.ok_or_else(lost)?.run_until_cancelled_owned(choosing).await;
         let paths = chosen.ok_or_else(lost)??.ok();
-        let connected = paths.as_ref().map(Paths::choice).unwrap_or_default().connected;
+        let choice = paths.as_ref().map(Paths::choice).unwrap_or_default();
         // A transfer that has failed over may finish first. Otherwise retries of a transport that only
         // looks mended could restart it for ever.
         let (better, busy) =
-            self.with(|it| (it.retried(peer, &connected), it.view().has_restarted_transfer(peer)));
+            self.with(|it| (it.retried(peer, &choice), it.view().has_restarted_transfer(peer)));
         channel.send(&(better, busy)).await?;
         let (better_there, busy_there): (bool, bool) = channel.recv().await?;
         Ok(paths.filter(|_| (better || better_there) && !busy && !busy_there))

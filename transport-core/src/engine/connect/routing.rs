@@ -74,7 +74,7 @@ impl Engine {
                 continue;
             }
             let link = if demoted(name) && !paths.all().is_empty() {
-                Err(Error::unavailable("its links keep failing; it will be tried again later"))
+                Err(Error::unavailable("its links keep failing"))
             } else {
                 let late = !demoted(name)
                     && (any_demoted || started.elapsed() > self.handshake_limit() / 5);

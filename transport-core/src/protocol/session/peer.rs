@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Attachment, DialFailure, DialOrder, Greeting, Load, Preferences, Session, Standing,
+    Attachment, Choice, DialFailure, DialOrder, Greeting, Load, Preferences, Session, Standing,
     counters::PeerCounters, state::Liveness,
 };
 use crate::{
@@ -298,15 +298,15 @@ impl Peer {
     }
 
     /// A retry has connected these transports. Says whether that beats the link in use.
-    pub fn retried(&mut self, env: &Env, connected: &[Arc<str>]) -> bool {
+    pub fn retried(&mut self, env: &Env, choice: &Choice) -> bool {
         let (now, link_limit) = (env.now(), env.settings().link_limit());
-        self.session().is_some_and(|it| it.failover().retried(connected, now, link_limit))
+        self.session().is_some_and(|it| it.failover().retried(choice, now, link_limit))
     }
 
     /// A dial for a retry is over, though it may not have reached the peer.
     pub fn end_retry(&mut self, env: &Env) {
         if self.is_retry_due(env) {
-            self.retried(env, &[]);
+            self.retried(env, &Choice::default());
         }
     }
 
