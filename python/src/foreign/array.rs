@@ -87,6 +87,7 @@ impl Array {
             // SAFETY: as above.
             None => unsafe { Cuda::import(start, len, device, writable, owner)? },
         };
+        buffer.mark_single_use();
         if strides.is_none() && buffer.len() == len {
             return Ok(Tensor::from_buffer(buffer, dtype, &shape)?);
         }

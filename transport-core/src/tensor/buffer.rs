@@ -40,6 +40,7 @@ struct Allocation {
     writable: bool,
     registered: AtomicBool,
     nic_compatible: AtomicBool,
+    single_use: AtomicBool,
     volatile: bool,
     borrows: Borrows,
     counts: Counts,
@@ -143,6 +144,7 @@ impl Buffer {
             writable,
             registered: AtomicBool::new(false),
             nic_compatible: AtomicBool::new(false),
+            single_use: AtomicBool::new(false),
             volatile,
             borrows: Borrows::default(),
             counts: Counts::default(),
@@ -318,6 +320,19 @@ impl Buffer {
     #[doc(hidden)]
     pub fn mark_registered(&self) {
         self.0.registered.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it wraps a framework's memory for one call, so that no later transfer will find a
+    /// registration of it. [Registering](crate::Worker::register) it ends that.
+    pub fn is_single_use(&self) -> bool {
+        self.0.single_use.load(Ordering::Relaxed) && !self.is_registered()
+    }
+
+    /// For a binding that makes a new buffer for each call.
+    #[doc(hidden)]
+    #[inline]
+    pub fn mark_single_use(&self) {
+        self.0.single_use.store(true, Ordering::Relaxed);
     }
 
     /// The `T` kept with this allocation under `slot`, made by `create` on first use and dropped

@@ -210,14 +210,27 @@ impl<R: Send + Sync + 'static> RegistrationCache<R> {
     ) -> Result<Registered<T>> {
         let registration = match register(addresses.clone()) {
             Err(error) if error.code() == Code::ResourceExhausted => {
-                let evicted = self.table.lock().evict_until(|_, _| false);
-                drop(evicted);
+                self.evict_idle();
                 register(addresses.clone())
             }
             outcome => outcome,
         }?;
         let locked = LockedMemory::new(locked_bytes(buffer, addresses.len()));
         Ok(Registered { registration, addresses, locked })
+    }
+
+    /// Evicts every entry that no caller holds, but those of pools. This blocks.
+    pub fn evict_idle(&self) {
+        let evicted = self.table.lock().evict_until(|_, _| false);
+        drop(evicted);
+    }
+
+    /// Removes the `chosen` entries, those of pools too, as when their keys must stop working. One
+    /// that callers hold is found no more, and ends when they let go. `chosen` runs under the
+    /// cache's lock. This blocks.
+    pub fn remove(&self, chosen: impl Fn(&R) -> bool) {
+        let removed = self.table.lock().remove_where(chosen);
+        drop(removed);
     }
 
     /// Whether all of `buffer` could be cached now without evicting anything. A transport that can

@@ -161,6 +161,13 @@ impl<R> Table<R> {
         evicted
     }
 
+    /// Removes the `chosen` entries, even those of pools and those that callers hold.
+    pub(super) fn remove_where(&mut self, chosen: impl Fn(&R) -> bool) -> Vec<Entry<R>> {
+        let entries = self.entries.iter().filter(|(_, entry)| chosen(&entry.registered));
+        let keys = Vec::from_iter(entries.map(|(key, _)| *key));
+        keys.into_iter().filter_map(|key| self.remove(key)).collect()
+    }
+
     fn remove_buffer(&mut self, id: u64) -> Vec<Entry<R>> {
         let keys =
             Vec::from_iter(self.entries.range((id, 0)..=(id, u64::MAX)).map(|(key, _)| *key));

@@ -215,3 +215,15 @@ fn memory_is_freed_only_after_it_is_deregistered_on_whichever_thread() {
         assert_eq!(seen, ["deregistering", "deregistered", "freed"]);
     }
 }
+
+#[test]
+fn a_removed_entry_is_found_no_more_even_if_it_is_held_or_a_pools() {
+    let cache = RegistrationCache::new(KIB, 8);
+    let requests =
+        [RegistrationRequest { is_pool: true, ..on_device(16) }, on_device(16), on_device(16)];
+    let held = [0, 1, 2].map(|at| cache.find_or_register(&requests[at], |_| true, |_| Ok(at)));
+    cache.remove(|at| *at < 2);
+    let found = requests.each_ref().map(|request| cache.find(request, |_| true).is_some());
+    assert_eq!((found, cache.table.lock().evictable_bytes()), ([false, false, true], 16));
+    assert_eq!(held.map(|it| Arc::strong_count(&it.unwrap())), [1, 1, 2]);
+}
