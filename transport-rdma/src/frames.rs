@@ -11,15 +11,18 @@ use std::{
 
 use parking_lot::Mutex;
 use transport_core::{
-    Buffer, Error, Result,
+    Buffer, DeviceId, Result,
     transport::{FirstError, Registered},
 };
 
 use crate::{
     broken,
     card::Card,
-    registration::Registrar,
-    verbs::{Capacity, CompletionQueue, MemoryRegion, Path, QueueId, QueuePair, Request, Segment},
+    registration::{Registrar, page_size},
+    verbs::{
+        Capacity, CompletionQueue, MemoryRegion, Path, QueueId, QueuePair, Request, Segment,
+        refusal,
+    },
 };
 
 const SLOT: usize = 8 << 10;
@@ -64,8 +67,8 @@ impl Frames {
         slots: usize,
         (registrar, failure): (&Registrar, &FirstError),
     ) -> Result<Self> {
-        let failed = |cause| Error::io(format_args!("no queue on {}", card.nic.name), cause);
-        let memory = Buffer::zeroed((2 * slots + SPARE) * SLOT)?;
+        let failed = |cause| refusal(format_args!("no queue on {}", card.nic.name), cause);
+        let memory = whole_pages((2 * slots + SPARE) * SLOT)?;
         let registration = registrar.register_local(&card.nic, &memory)?;
         let depth = slots + SPARE;
         let completions = CompletionQueue::new(&card.nic, 2 * depth).map_err(failed)?;
@@ -173,6 +176,15 @@ impl Frames {
         }
         outcome.or_else(|why| if done(state) { Ok(true) } else { Err(why) })
     }
+}
+
+/// Memory that shares no page with other data, which a forked child may need.
+fn whole_pages(len: usize) -> Result<Buffer> {
+    let page = page_size();
+    let padded = Buffer::zeroed(len.next_multiple_of(page) + page)?;
+    let start = padded.address().map_addr(|it| it.next_multiple_of(page));
+    // SAFETY: the padding keeps `len` bytes from `start` inside the owner, which nothing else uses.
+    Ok(unsafe { Buffer::from_raw(start, len, DeviceId::CPU, true, padded) })
 }
 
 impl State {

@@ -43,7 +43,7 @@ use self::{
     card::Card,
     options::{Given, Number, Options},
     registration::{DEFAULT_CACHE_BYTES, Registrar},
-    verbs::Nic,
+    verbs::{Nic, QueuePair},
 };
 
 /// The transport `rdma`. What is not set here is read from the variable that each method names, or
@@ -146,8 +146,9 @@ impl Fabric {
         };
         let (mut cards, mut last_error) = (Vec::new(), None);
         for nic in Nic::open_all(wanted)? {
-            match nic {
-                Ok(nic) => cards.push(Arc::new(Card::new(nic))),
+            let card = nic.map(Card::new);
+            match card.and_then(|card| QueuePair::check_support(&card.nic).map(|()| card)) {
+                Ok(card) => cards.push(Arc::new(card)),
                 Err(why) if named.is_some() => return Err(why),
                 Err(why) => last_error = Some(why),
             }
@@ -156,12 +157,11 @@ impl Fabric {
             let none = Error::new(Code::FailedPrecondition, "there is no RDMA device");
             return Err(last_error.unwrap_or(none.with_remedy("check `ibv_devinfo`")));
         }
-        if !verbs::survives_fork() {
-            let remedy = "if this program forks, set RDMAV_FORK_SAFE=1";
-            tracing::warn!(target: "tensorlane", remedy, "a fork may corrupt RDMA transfers here");
-        }
         cards.sort_by(|a, b| a.nic.name.cmp(&b.nic.name));
-        let registrar = Registrar::new(options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES));
+        let registrar = Registrar::new(
+            options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES),
+            verbs::prepare_for_forks()?,
+        );
         Ok(Self { options, cards, registrar: Arc::new(registrar) })
     }
 }

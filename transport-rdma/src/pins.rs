@@ -100,6 +100,10 @@ impl Pinner {
 
     /// Registers all of a pool, which blocks.
     pub(crate) fn pin_pool(&self, pool: &Buffer) -> Result<()> {
+        // Transfers stage it, and their routes say why.
+        if self.registrar.check_pages(pool).is_err() {
+            return Ok(());
+        }
         let whole = pool.address().expose_provenance()..pool.address().addr() + pool.len();
         let needs = self.needs(pool, whole, [true, false]);
         needs
@@ -113,6 +117,9 @@ impl Pinner {
         for run in region.runs() {
             let (_, all) = used.entry(id(run.buffer)).or_insert((run.buffer, addresses(&run)));
             *all = hull(all, &addresses(&run));
+        }
+        if !is_staging {
+            used.values().try_for_each(|(buffer, _)| self.registrar.check_pages(buffer))?;
         }
         let is_source = !region.is_writable();
         let needs = used

@@ -30,7 +30,7 @@ use crate::{
     pins::Held,
     registration::Registration,
     send_queue::{Job, SendQueue},
-    verbs::{Capacity, CompletionQueue, Path, QueueId, QueuePair, Request, Window},
+    verbs::{Capacity, CompletionQueue, Path, QueueId, QueuePair, Request, Window, refusal},
 };
 
 /// How long a stopped transfer may go on writing to a destination, whose receive waits for that.
@@ -99,7 +99,7 @@ impl Rail {
         [depth, window, max_message]: [usize; 3],
         (failure, runtime, link_limit): (FirstError, Handle, Duration),
     ) -> Result<Self> {
-        let failed = |cause| Error::io(format_args!("no queue on {}", card.nic.name), cause);
+        let failed = |cause| refusal(format_args!("no queue on {}", card.nic.name), cause);
         let (attributes, receives) = (&card.nic.attributes, depth.min(128));
         let segments = attributes.max_sge.min(attributes.max_sge_rd).clamp(1, 16) as usize;
         let completions =

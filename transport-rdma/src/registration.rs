@@ -14,12 +14,15 @@ use transport_core::{
 
 use crate::{
     card::Card,
-    verbs::{Access, MemoryRegion, Nic},
+    verbs::{Access, ForkSafety, MemoryRegion, Nic},
 };
 
 pub(crate) const DEFAULT_CACHE_BYTES: usize = 32 << 30;
 /// Registrations that the cache keeps, besides those of pools and of running transfers.
 const MAX_ENTRIES: usize = 4096;
+
+/// From this size on, `malloc` gives an allocation pages of its own.
+const ALWAYS_MAPPED: usize = 32 << 20;
 
 /// An entry of the cache. It is not evicted while it is held.
 pub(crate) type Registration = Arc<Registered<Counted>>;
@@ -76,16 +79,29 @@ impl Need {
 }
 
 /// The registrations of all the cards of one [`Rdma`](crate::Rdma).
-pub(crate) struct Registrar(RegistrationCache<Counted>);
+pub(crate) struct Registrar(RegistrationCache<Counted>, ForkSafety);
 
 impl Registrar {
-    pub(crate) fn new(cache_bytes: usize) -> Self {
+    pub(crate) fn new(cache_bytes: usize, forks: ForkSafety) -> Self {
         let cache = RegistrationCache::new(cache_bytes, MAX_ENTRIES);
-        Self(cache.with_remedy("register the pool, or raise `Rdma::cache_bytes`"))
+        Self(cache.with_remedy("register the pool, or raise `Rdma::cache_bytes`"), forks)
     }
 
     pub(crate) fn locked_memory_limit(&self) -> Option<usize> {
         self.0.locked_memory_limit()
+    }
+
+    /// Refuses host memory whose registration would take its neighbours on the heap from a forked
+    /// child, which would then crash.
+    pub(crate) fn check_pages(&self, buffer: &Buffer) -> Result<()> {
+        let is_aligned = (buffer.address().addr() | buffer.len()).is_multiple_of(page_size());
+        let has_own_pages = is_aligned || buffer.len() >= ALWAYS_MAPPED;
+        if self.1 == ForkSafety::ChildGetsCopies || has_own_pages || !buffer.device().is_host() {
+            return Ok(());
+        }
+        let why = "it may share a page with other data, which a forked child would lose";
+        Err(Error::new(Code::FailedPrecondition, why)
+            .with_remedy("allocate whole pages, or use Linux 5.13 or later"))
     }
 
     pub(crate) fn find(&self, need: &Need) -> Option<Registration> {
@@ -173,4 +189,9 @@ fn register_device(
             Error::new(Code::FailedPrecondition, why)
         })
     })
+}
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: it only returns a number, and knows this one on every system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

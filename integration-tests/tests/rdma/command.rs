@@ -28,6 +28,7 @@ pub fn trials() -> Vec<Trial> {
         guest_trial("without_the_library_the_command_starts_and_says_so", || {
             let hide = "mount --bind /dev/null /usr/lib/x86_64-linux-gnu/libibverbs.so.1 && exec \"$0\" doctor";
             let mut command = Command::new("unshare");
+            command.env_remove("LD_PRELOAD");
             let found =
                 run(command.args(["--mount", "sh", "-c", hide]).arg(tensorlane().get_program()));
             assert!(found.contains("cannot load libibverbs"), "{found}");

@@ -2,14 +2,20 @@
 //! over pull and over push, and what only this transport does. `scripts/test-rdma` runs it.
 
 mod access;
+mod cards;
 mod command;
 mod devices;
 mod fabric;
 mod memory;
 mod pair;
 mod paths;
+mod stand_in;
 
-use std::{env, process::ExitCode, sync::Arc};
+use std::{
+    env,
+    process::{Command, ExitCode},
+    sync::Arc,
+};
 
 use integration_tests::{
     Backend,
@@ -42,6 +48,25 @@ fn guest_trial(name: &str, test: impl FnOnce() + Send + 'static) -> Trial {
     trial(if in_guest() { name } else { &skipped }, test).with_ignored_flag(!in_guest())
 }
 
+/// Has `test`, which is the trial `name`, run in a copy of this program that `launcher` starts.
+fn in_copy(
+    name: &str,
+    launcher: impl FnOnce() -> Command + Send + 'static,
+    test: impl FnOnce() + Send + 'static,
+) -> impl FnOnce() + Send + 'static {
+    const INSIDE: &str = "TENSORLANE_TEST_IN_COPY";
+    let name = name.to_owned();
+    move || {
+        if env::var_os(INSIDE).is_some() {
+            return test();
+        }
+        let mut command = launcher();
+        command.arg(env::current_exe().unwrap()).args(["--exact", &name]).env(INSIDE, "1");
+        let report = pair::run(&mut command);
+        assert!(report.contains("1 passed"), "{report}");
+    }
+}
+
 const MODES: [(&str, Direction); 2] = [("pull", Direction::Pull), ("push", Direction::Push)];
 
 /// The test over pull, and over push.
@@ -63,6 +88,7 @@ fn main() -> ExitCode {
         let skipped = trial(name, || drop(devices())).with_ignored_flag(true);
         return libtest_mimic::run(&Arguments::from_args(), vec![skipped]).exit_code();
     }
+    stand_in::preload_if_asked();
     cuda_stand_in::install().set("dma_buf", 1);
     let mut backends = vec![
         backend("pull", Direction::Pull).by_tier(&[], &[DataPath]),
@@ -74,6 +100,7 @@ fn main() -> ExitCode {
         memory::trials,
         access::trials,
         devices::trials,
+        cards::trials,
         command::trials,
         fabric::trials,
     ];

@@ -1,14 +1,14 @@
 //! Registration, its cache, and staging what cannot be registered.
 
-use std::{env, process::Command};
+use std::process::Command;
 
 use integration_tests::data::{assert_pattern, blank, bytes, eventually, fill};
 use libtest_mimic::Trial;
 use tensorlane::{Buffer, DType, DeviceId, Tensor, transport::Direction};
 
 use crate::{
-    MODES, both_ways,
-    pair::{MIB, Pair, moved, run},
+    MODES, both_ways, in_copy,
+    pair::{MIB, Pair, moved},
     trial,
 };
 
@@ -50,20 +50,17 @@ pub fn trials() -> Vec<Trial> {
 
 /// A test that runs in a copy of this program, which may lock only `limit` bytes.
 fn limited(name: &str, limit: usize, test: impl FnOnce() + Send + 'static) -> Trial {
-    const INSIDE: &str = "TENSORLANE_TEST_LIMITED";
-    let own_name = name.to_owned();
-    trial(name, move || {
-        if env::var_os(INSIDE).is_some() {
-            return test();
-        }
-        let mut command = Command::new("prlimit");
-        command.arg(format!("--memlock={limit}")).env(INSIDE, "1");
-        if rustix::process::geteuid().is_root() {
-            command.args(["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]);
-        }
-        let report = run(command.arg(env::current_exe().unwrap()).args(["--exact", &own_name]));
-        assert!(report.contains("1 passed"), "{report}");
-    })
+    trial(name, in_copy(name, move || lock_at_most(limit), test))
+}
+
+/// A command that runs its arguments under this limit on locked memory.
+pub fn lock_at_most(limit: usize) -> Command {
+    let mut command = Command::new("prlimit");
+    command.arg(format!("--memlock={limit}"));
+    if rustix::process::geteuid().is_root() {
+        command.args(["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]);
+    }
+    command
 }
 
 fn low_limit(mode: Direction) {

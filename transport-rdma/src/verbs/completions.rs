@@ -6,7 +6,7 @@ use std::{
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd},
     ptr::{NonNull, null_mut},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use rdma_sys::{
@@ -48,7 +48,13 @@ impl CompletionQueue {
         rustix::io::ioctl_fionbio(&channel, true)?;
         // SAFETY: the channel is of the same context.
         let queue = made(unsafe {
-            (verbs.ibv_create_cq)(context, entries as _, null_mut(), channel.0.as_ptr(), 0)
+            (verbs.ibv_create_cq)(
+                context,
+                entries as _,
+                null_mut(),
+                channel.0.as_ptr(),
+                next_vector(nic),
+            )
         })?;
         Ok(Arc::new(Self { queue, channel }))
     }
@@ -161,6 +167,13 @@ impl CompletionQueue {
         let cause = io::Error::last_os_error();
         if cause.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(cause) }
     }
+}
+
+/// Each vector interrupts another core. The workers of a host start from different ones.
+fn next_vector(nic: &Nic) -> i32 {
+    // SAFETY: the context is open.
+    let vectors = unsafe { nic.context.0.as_ref() }.num_comp_vectors.max(1) as u32;
+    (nic.queues_made.fetch_add(1, Relaxed).wrapping_add(std::process::id()) % vectors) as i32
 }
 
 impl AsFd for Channel {

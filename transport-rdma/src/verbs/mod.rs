@@ -17,6 +17,7 @@ use std::{
 };
 
 use libloading::Library;
+use parking_lot::Mutex;
 use rdma_sys::*;
 use transport_core::{Code, Error, Result};
 
@@ -48,6 +49,7 @@ macro_rules! functions {
 }
 
 functions! {
+    ibv_fork_init: unsafe extern "C" fn() -> c_int,
     ibv_get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut ibv_device,
     ibv_free_device_list: unsafe extern "C" fn(*mut *mut ibv_device),
     ibv_get_device_name: unsafe extern "C" fn(*mut ibv_device) -> *const c_char,
@@ -92,15 +94,53 @@ fn verbs() -> Result<&'static Verbs> {
     VERBS.as_ref().map_err(Clone::clone)
 }
 
-/// Whether a `fork` leaves this process its registered pages. If not, a write after it moves the
-/// process to new pages, and the card goes on with the old.
-pub(crate) fn survives_fork() -> bool {
-    let Ok(verbs) = verbs() else { return true };
-    // SAFETY: that is the function's type. It came with rdma-core 35, and zero means "disabled".
-    unsafe {
+/// What keeps a `fork` from moving this process to new pages while a card goes on with the old.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ForkSafety {
+    /// The kernel gives the child copies of pinned pages, as Linux does since 5.13.
+    ChildGetsCopies,
+    /// libibverbs unmaps from the child every page that a registration touches.
+    ChildLosesPages,
+}
+
+/// Call this before anything is registered.
+pub(crate) fn prepare_for_forks() -> Result<ForkSafety> {
+    const IBV_FORK_UNNEEDED: c_int = 2;
+    let verbs = verbs()?;
+    // SAFETY: that is the function's type. It came with rdma-core 35.
+    let status = unsafe {
         let status =
             verbs.library.get::<unsafe extern "C" fn() -> c_int>(b"ibv_is_fork_initialized");
-        status.is_ok_and(|status| status() != 0)
+        status.ok().map(|status| status())
+    };
+    if status == Some(IBV_FORK_UNNEEDED) {
+        return Ok(ForkSafety::ChildGetsCopies);
+    }
+    // It has no lock of its own.
+    static CALLING: Mutex<()> = Mutex::new(());
+    let _alone = CALLING.lock();
+    // SAFETY: it takes no arguments, and may be called again.
+    done(unsafe { (verbs.ibv_fork_init)() }).map(|()| ForkSafety::ChildLosesPages).map_err(
+        |cause| {
+            let why =
+                format!("a fork would leave the card with stale pages (ibv_fork_init: {cause})");
+            Error::new(Code::FailedPrecondition, why)
+                .with_remedy("start the process with RDMAV_FORK_SAFE=1, or use Linux 5.13 or later")
+        },
+    )
+}
+
+/// Whether a card or its driver would refuse the same call again.
+pub(crate) fn is_lasting(cause: &io::Error) -> bool {
+    use libc::{EACCES, EINVAL, ENOSYS, EOPNOTSUPP, EPROTONOSUPPORT};
+    matches!(cause.raw_os_error(), Some(EACCES | EINVAL | ENOSYS | EOPNOTSUPP | EPROTONOSUPPORT))
+}
+
+/// Like [`Error::io`], but a lasting refusal is `FailedPrecondition`, which routing does not retry.
+pub(crate) fn refusal(doing: impl std::fmt::Display, cause: io::Error) -> Error {
+    match is_lasting(&cause) {
+        true => Error::new(Code::FailedPrecondition, format!("{doing}: {cause}")),
+        false => Error::io(doing, cause),
     }
 }
 

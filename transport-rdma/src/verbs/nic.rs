@@ -1,6 +1,6 @@
 //! An open device with its protection domain, and what its ports report.
 
-use std::{ffi::CStr, io, mem::zeroed, net::Ipv6Addr, ptr::NonNull};
+use std::{ffi::CStr, io, mem::zeroed, net::Ipv6Addr, ptr::NonNull, sync::atomic::AtomicU32};
 
 use rdma_sys::*;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,9 @@ pub(crate) struct Nic {
     pub(crate) attributes: ibv_device_attr,
     /// Whether it has type 2 memory windows, which are bound to one queue pair.
     pub(crate) has_windows: bool,
+    /// Whether only a connection manager can connect its queue pairs.
+    pub(super) is_iwarp: bool,
+    pub(super) queues_made: AtomicU32,
     pub(super) verbs: &'static Verbs,
     pub(super) domain: NonNull<ibv_pd>,
     pub(super) context: Context,
@@ -95,7 +98,17 @@ impl Nic {
             // Some providers lack the windows that their kernel drivers report.
             let window = ibv_alloc_mw(domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
             let has_windows = window.is_some_and(|it| !it.is_null() && ibv_dealloc_mw(it) == 0);
-            Ok(Self { name: name.to_owned(), attributes, has_windows, verbs, domain, context })
+            let is_iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
+            Ok(Self {
+                name: name.to_owned(),
+                attributes,
+                has_windows,
+                is_iwarp,
+                queues_made: 0.into(),
+                verbs,
+                domain,
+                context,
+            })
         }
     }
 

@@ -9,9 +9,9 @@ use std::{
 
 use rdma_sys::{ibv_qp_attr_mask as Mask, *};
 use serde::{Deserialize, Serialize};
-use transport_core::{Error, Result, transport::Direction};
+use transport_core::{Code, Error, Result, transport::Direction};
 
-use super::{CompletionQueue, Gid, Request, Segment, done, made};
+use super::{CompletionQueue, Gid, Nic, Request, Segment, done, is_lasting, made};
 
 /// **Dropping it is the fence**: afterwards the card touches no memory on its behalf.
 pub(crate) struct QueuePair {
@@ -61,10 +61,43 @@ impl QueuePair {
     /// write through it, as that direction needs.
     pub(crate) fn new(
         completions: &Arc<CompletionQueue>,
-        mut capacity: Capacity,
+        capacity: Capacity,
         path: &Path,
         target_of: Option<Direction>,
     ) -> io::Result<Self> {
+        let mut this = Self::create(completions, capacity)?;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        this.modify(ibv_qp_state::IBV_QPS_INIT, mask, |it| {
+            (it.pkey_index, it.port_num) = (path.pkey_index, path.port);
+            it.qp_access_flags = target_of.map_or(0, |direction| match direction {
+                Direction::Pull => ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
+                Direction::Push => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
+            });
+        })?;
+        Ok(this)
+    }
+
+    /// Refuses a device that can never have one.
+    pub(crate) fn check_support(nic: &Arc<Nic>) -> Result<()> {
+        let refuse = |why: &str, remedy| {
+            let error = Error::new(Code::FailedPrecondition, format!("{} {why}", nic.name));
+            Err(error.with_remedy(remedy))
+        };
+        if nic.is_iwarp {
+            return refuse("is an iWARP device", "set the card to RoCE v2, if it has that");
+        }
+        let least = Capacity { sends: 1, receives: 1, segments: 1, inline_bytes: 0 };
+        match CompletionQueue::new(nic, 2).and_then(|queue| Self::create(&queue, least)) {
+            Err(cause) if is_lasting(&cause) => refuse(
+                &format!("has no reliable-connected queue pairs ({cause})"),
+                "on such a card, as on AWS EFA, use `ucx` or `tcp`",
+            ),
+            // A shortage may pass, and connecting reports it.
+            _ => Ok(()),
+        }
+    }
+
+    fn create(completions: &Arc<CompletionQueue>, mut capacity: Capacity) -> io::Result<Self> {
         let first_packet = getrandom::u32().map_err(|cause| io::Error::other(cause.to_string()))?;
         let nic = completions.nic();
         let create = |capacity: Capacity| {
@@ -83,24 +116,19 @@ impl QueuePair {
                 (nic.verbs.ibv_create_qp)(nic.domain.as_ptr(), &mut wanted)
             })
         };
-        // No query tells how much a card can inline.
-        let pair = create(capacity).or_else(|_| {
-            capacity.inline_bytes = 0;
-            create(capacity)
-        })?;
+        // No query tells how much a card can inline. Intel's and Broadcom's take 96 bytes.
+        let mut pair = create(capacity);
+        for less in [96, 0] {
+            if pair.is_err() && less < capacity.inline_bytes {
+                capacity.inline_bytes = less;
+                pair = create(capacity);
+            }
+        }
+        let pair = pair?;
         // SAFETY: the pair has just been made.
         let number = unsafe { pair.as_ref() }.qp_num;
         let id = QueueId { number, first_packet: first_packet >> 8 };
-        let mut this = Self { pair, completions: completions.clone(), id, capacity };
-        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        this.modify(ibv_qp_state::IBV_QPS_INIT, mask, |it| {
-            (it.pkey_index, it.port_num) = (path.pkey_index, path.port);
-            it.qp_access_flags = target_of.map_or(0, |direction| match direction {
-                Direction::Pull => ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
-                Direction::Push => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
-            });
-        })?;
-        Ok(this)
+        Ok(Self { pair, completions: completions.clone(), id, capacity })
     }
 
     /// On Ethernet this blocks while the kernel resolves the neighbour.
@@ -169,7 +197,7 @@ impl QueuePair {
     pub(crate) unsafe fn post(&mut self, batch: &mut [Request], id: u64) -> Result<()> {
         let mut next = null_mut::<ibv_send_wr>();
         for Request { raw, segments } in batch.iter_mut().rev() {
-            (raw.sg_list, raw.num_sge) = (segments.as_mut_ptr(), segments.len() as _);
+            (raw.sg_list, raw.num_sge) = segment_list(segments);
             (raw.wr_id, raw.next) = (id, next);
             if next.is_null() {
                 raw.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
@@ -200,7 +228,7 @@ impl QueuePair {
     /// # Safety
     /// Until it completes, or the pair is dropped, `room` must live, and be the card's to write.
     pub(crate) unsafe fn post_receive(&mut self, room: &mut [Segment], id: u64) -> Result<()> {
-        let (sg_list, num_sge) = (room.as_mut_ptr(), room.len() as _);
+        let (sg_list, num_sge) = segment_list(room);
         let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list, num_sge };
         // SAFETY: the request lives for the call, and the caller vouches for what it names.
         self.posted(unsafe { ibv_post_recv(self.pair.as_ptr(), &mut request, &mut null_mut()) })
@@ -210,6 +238,11 @@ impl QueuePair {
         let name = &self.completions.nic().name;
         done(status).map_err(|cause| Error::unavailable(format!("cannot post to {name}: {cause}")))
     }
+}
+
+/// Intel's provider reads the first segment unless the list is null, whatever its length.
+fn segment_list(segments: &mut [Segment]) -> (*mut Segment, i32) {
+    (if segments.is_empty() { null_mut() } else { segments.as_mut_ptr() }, segments.len() as _)
 }
 
 impl Drop for QueuePair {
