@@ -2,15 +2,16 @@
 
 use std::sync::{
     Arc, Mutex,
-    atomic::{AtomicUsize, Ordering},
+    atomic::{AtomicBool, AtomicUsize, Ordering},
 };
 
 use integration_tests::data::{
     assert_pattern, assert_same, await_unclaimed, bytes, eventually, fill,
 };
 use tensorlane::{
-    Builder, Bundle, Code, DType, DeviceId, Error, PendingKind, Resolver, Result, Route, Shm,
-    Value, Worker, WorkerName, async_trait, block_on,
+    Attributes, Buffer, Builder, Bundle, Code, Completion, DType, Device, DeviceId, Error,
+    PendingKind, Resolver, Result, Route, Shm, Stream, Value, Worker, WorkerName, async_trait,
+    block_on,
     transport::{Link, Pairing, Transport},
     worker,
 };
@@ -193,7 +194,7 @@ fn an_unknown_or_unavailable_transport_is_an_error_that_lists_the_usable_ones() 
 }
 
 #[test]
-fn a_costly_probe_runs_once_and_only_for_a_transport_that_is_named() {
+fn a_costly_probe_runs_once_and_only_for_a_transport_that_is_named_or_a_device_that_has_started() {
     #[derive(Default)]
     struct Costly(AtomicUsize);
 
@@ -225,6 +226,38 @@ fn a_costly_probe_runs_once_and_only_for_a_transport_that_is_named() {
         assert!(a.set_transports("b", ["costly"]).unwrap_err().message().contains("no library"));
     }
     assert_eq!(costly.0.load(Ordering::Relaxed), 1);
+
+    /// Probing might start its driver, as loading UCX does CUDA's.
+    #[derive(Default)]
+    struct Late(AtomicBool);
+
+    impl Device for Late {
+        fn id(&self) -> DeviceId {
+            "LATE:0".parse().unwrap()
+        }
+
+        fn is_started(&self) -> bool {
+            self.0.load(Ordering::Relaxed)
+        }
+
+        fn allocate(&self, _: usize, _: Attributes) -> Result<Buffer> {
+            unreachable!()
+        }
+
+        fn mark(&self, _: Option<Stream>) -> Result<Completion> {
+            unreachable!()
+        }
+    }
+
+    let (costly, late) = (Arc::new(Costly::default()), Arc::new(Late::default()));
+    let a = worker("a").transport(costly.clone()).device(late.clone()).start().unwrap();
+    for (name, is_started, probes) in [("b", false, 0), ("c", true, 1), ("d", true, 1)] {
+        late.0.store(is_started, Ordering::Relaxed);
+        let peer = worker(name).start().unwrap();
+        a.add_peer(name, peer.address()).unwrap();
+        route(&a, &peer).unwrap();
+        assert_eq!(costly.0.load(Ordering::Relaxed), probes);
+    }
 }
 
 #[test]

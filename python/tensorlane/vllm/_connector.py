@@ -42,7 +42,7 @@ class TensorlaneConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        # CUDA's IPC handles cannot export the driver-mapped memory that vLLM would use otherwise.
+        # vLLM's growing cache has unmapped gaps, so neither a peer nor a card can map all of it.
         return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
 
     @classmethod

@@ -122,7 +122,7 @@ pub(super) struct Backends(Vec<Backend>);
 impl Backends {
     pub(super) fn probe(config: &Config) -> Result<Self> {
         let (mut all, encrypt) = (Self(Vec::new()), config.encrypt);
-        let for_devices = !config.devices.is_empty() && config.allowed.is_none();
+        let for_devices = Self::are_needed_for_devices(config);
         for transport in &config.transports {
             if all.find(transport.name()).is_some() {
                 return Err(Error::invalid(format!(
@@ -139,6 +139,22 @@ impl Backends {
             all.0.push(backend);
         }
         Ok(all)
+    }
+
+    /// Whether costly transports have to be probed, to learn if they reach the worker's accelerators.
+    /// That may start a device's driver, so it waits until something else has.
+    fn are_needed_for_devices(config: &Config) -> bool {
+        config.allowed.is_none() && config.devices.iter().any(|device| device.is_started())
+    }
+
+    /// Whether a device has started since [`probe`](Self::probe), and left work for [`probe_rest`](Self::probe_rest).
+    pub(super) fn are_due(&self, config: &Config) -> bool {
+        self.0.iter().any(|it| it.probed().is_none()) && Self::are_needed_for_devices(config)
+    }
+
+    /// It blocks.
+    pub(super) fn probe_rest(&self) {
+        self.0.iter().for_each(|backend| _ = backend.probe());
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Backend> {

@@ -75,7 +75,7 @@ pub trait Transport: Send + Sync + 'static {
     fn probe(&self) -> Result<String>;
 
     /// Whether probing loads a large library or opens devices. A worker then probes it only if the
-    /// user names it, or to learn whether it reaches the worker's accelerators. So
+    /// user names it, or to learn whether it reaches an accelerator that has [started](Device::is_started). So
     /// [`connect`](Self::connect) may come first, and must fail with the probe's reason. It gets
     /// more time with a new peer.
     fn is_costly_to_probe(&self) -> bool {

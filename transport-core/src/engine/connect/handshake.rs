@@ -248,6 +248,13 @@ impl Engine {
         channel: &mut Channel,
         greeting: &Greeting,
     ) -> Result<Proposal, Failure> {
+        if self.backends.are_due(&self.config) {
+            let probe = |engine: &Engine| {
+                engine.backends.probe_rest();
+                Ok(())
+            };
+            self.off_runtime(probe).await.map_err(transient)?;
+        }
         let proposal = net::random().and_then(|fresh| {
             let (standing, preferences) = self.with(|machine| machine.standing(greeting))?;
             let (transports, retries) =
