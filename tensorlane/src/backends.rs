@@ -15,13 +15,16 @@ pub(crate) fn built_in_transports() -> Vec<Arc<dyn Transport>> {
             #[cfg(feature = $feature)]
             let transport = Arc::new($transport);
             #[cfg(not(feature = $feature))]
-            let transport = Arc::new(Missing($feature));
+            let transport = Arc::new(Unusable($feature, not_compiled_in($feature)));
             transport
         }};
     }
     vec![
         backend!("shm", crate::Shm::default()),
-        backend!("rdma", crate::Rdma::default()),
+        match rdma_turned_off() {
+            Some(why) => Arc::new(Unusable("rdma", why)),
+            None => backend!("rdma", crate::Rdma::default()),
+        },
         backend!("ucx", crate::Ucx::restricted()),
         backend!("tcp", crate::Tcp::default()),
         backend!("quic", crate::Quic::default()),
@@ -30,27 +33,42 @@ pub(crate) fn built_in_transports() -> Vec<Arc<dyn Transport>> {
 
 /// The configurations that replace the defaults when the user asks for a transport by name.
 pub(crate) fn built_in_when_named() -> Vec<Arc<dyn Transport>> {
-    vec![
+    let all: [Option<Arc<dyn Transport>>; _] = [
+        #[cfg(feature = "rdma")]
+        rdma_turned_off().map(|_| Arc::new(crate::Rdma::default()) as _),
         #[cfg(feature = "ucx")]
-        Arc::new(crate::Ucx::default()),
-    ]
+        Some(Arc::new(crate::Ucx::default())),
+    ];
+    all.into_iter().flatten().collect()
+}
+
+fn rdma_turned_off() -> Option<Error> {
+    #[cfg(feature = "rdma")]
+    return crate::Rdma::turned_off();
+    #[cfg(not(feature = "rdma"))]
+    None
 }
 
 #[allow(dead_code, reason = "unused when every feature is on")]
-struct Missing(&'static str);
+fn not_compiled_in(feature: &str) -> Error {
+    Error::new(Code::Unimplemented, "it was not compiled in")
+        .with_remedy(format!("build tensorlane with the `{feature}` feature"))
+}
+
+/// Stands in the place of the transport with this name, and says why.
+struct Unusable(&'static str, Error);
 
 #[async_trait]
-impl Transport for Missing {
+impl Transport for Unusable {
     fn name(&self) -> &str {
         self.0
     }
 
     fn probe(&self) -> Result<String> {
-        let error = Error::new(Code::Unimplemented, "it was not compiled in");
-        Err(error.with_remedy(format!("build tensorlane with the `{}` feature", self.0)))
+        Err(self.1.clone())
     }
 
     async fn connect(&self, _: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
-        Err(Error::new(Code::Unimplemented, "it was not compiled in"))
+        Err(self.1.clone())
     }
 }

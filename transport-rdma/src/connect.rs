@@ -164,7 +164,7 @@ fn plans(
     let refuse = |why: &str| Error::new(Code::FailedPrecondition, why);
     if pairs.is_empty() {
         return Err(refuse(
-            "no port here has the link layer and address family of one at the peer",
+            "no port here has the link layer, address family and partition of one at the peer",
         ));
     }
     let plan = |([here, there], gids): ([usize; 2], _)| {
@@ -281,7 +281,7 @@ mod golden {
     use super::*;
     use crate::{
         descriptor::{Descriptor, Extent},
-        verbs::Gid,
+        verbs::{Gid, Partition},
     };
 
     #[test]
@@ -292,17 +292,21 @@ mod golden {
             is_ethernet: true,
             needs_route_header: false,
             lid: 3,
-            partitions: 4,
+            partitions: vec![Partition { index: 4, number: 11, is_full_member: true }],
             gids: vec![Gid { index: 5, address: [6; 16].into(), is_roce_v2: true }],
             mtu: 7,
             max_message: 8,
             gigabits: 9,
             max_reads: 10,
             has_windows: false,
+            is_software: true,
         };
         let hello = Hello { pushes: Some(false), suits_push: true, slots: 32, ports: vec![port] };
-        let bytes =
-            [&[1, 0, 1, 32, 1, 1, b'd', 2, 1, 0, 3, 4, 1, 5][..], &[6; 16], &[1, 7, 8, 9, 10, 0]];
+        let bytes = [
+            &[1, 0, 1, 32, 1, 1, b'd', 2, 1, 0, 3, 1, 4, 11, 1, 1, 5][..],
+            &[6; 16],
+            &[1, 7, 8, 9, 10, 0, 1],
+        ];
         assert_eq!(postcard::to_stdvec(&hello).unwrap(), bytes.concat());
         let extents = vec![Extent { rail: 1, address: 300, key: 6, len: 7 }];
         assert_eq!(

@@ -18,6 +18,8 @@ mod card;
 mod connect;
 mod descriptor;
 mod frames;
+mod interfaces;
+mod nccl;
 mod options;
 mod pairing;
 mod pins;
@@ -25,6 +27,7 @@ mod ports;
 mod rail;
 mod registration;
 mod send_queue;
+mod topology;
 mod verbs;
 
 use std::sync::Arc;
@@ -40,14 +43,14 @@ pub use self::card::CardStats;
 #[doc(hidden)]
 pub use self::descriptor::fuzz;
 use self::{
-    card::Card,
+    card::{Card, Location},
     options::{Given, Number, Options},
     registration::{DEFAULT_CACHE_BYTES, Registrar},
     verbs::{Nic, QueuePair},
 };
 
 /// The transport `rdma`. What is not set here is read from the variable that each method names, or
-/// else chosen automatically. A bad value fails the [probe](Transport::probe), which names it.
+/// else from NCCL's settings, or else chosen automatically. A bad value fails the [probe](Transport::probe), which names it.
 ///
 /// Clones share their cards, registrations and [counters](Self::stats).
 #[derive(Clone, Default)]
@@ -86,7 +89,7 @@ impl Rdma {
     }
 
     /// Uses only these, each `DEVICE` or `DEVICE:PORT`, and pairs them with the peer's in this order.
-    /// `RDMA_DEVICE`, with commas between. Default: every port that is up.
+    /// `RDMA_DEVICE`, with commas between. Default: every port that is up, and that `NCCL_IB_HCA` allows.
     pub fn devices(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let names = names.into_iter().map(Into::into).collect();
         self.set(|options| options.devices = Given::by_method("devices", names))
@@ -101,23 +104,26 @@ impl Rdma {
     numbers! {
         /// Uses only this port of each device. `RDMA_DEVICE_PORT`.
         port(u8) => Port,
-        /// The entry of the GID table. `RDMA_GID_INDEX`. Default: a routable RoCE v2 address.
+        /// The entry of the GID table. `RDMA_GID_INDEX`, or else `NCCL_IB_GID_INDEX`. Default: a
+        /// routable RoCE v2 address of this network namespace.
         gid_index(u8) => GidIndex,
         /// The largest packet. `RDMA_MTU` or `RDMA_QP_MTU`. Default: the smaller of the two ports'.
         mtu(u16) => Mtu,
-        /// The entry of the partition table. `RDMA_PKEY` or `RDMA_QP_PKEY_INDEX`. Default 0.
+        /// The entry of the partition table. `RDMA_PKEY` or `RDMA_QP_PKEY_INDEX`, or else
+        /// `NCCL_IB_PKEY`. Default: a partition in which the two ports can talk.
         pkey_index(u16) => PkeyIndex,
         /// Work requests in flight on a queue pair, at least 4. `RDMA_QUEUE_DEPTH` or
         /// `RDMA_QP_QUEUE_DEPTH`. Default 256.
         queue_depth(u16) => QueueDepth,
         /// A packet is sent again after 4.096 µs times two to this power. `RDMA_TIMEOUT` or
-        /// `RDMA_QP_TIMEOUT`. Default 14.
+        /// `RDMA_QP_TIMEOUT`. Default 18, or 14 on Soft-RoCE, or `NCCL_IB_TIMEOUT` if that is less.
         timeout(u8) => Timeout,
-        /// How often that happens, up to 7. `RDMA_RETRY_CNT` or `RDMA_QP_RETRY_COUNT`. Default 6.
+        /// How often that happens, up to 7. `RDMA_RETRY_CNT` or `RDMA_QP_RETRY_COUNT`. Default 7,
+        /// or 6 on Soft-RoCE, or `NCCL_IB_RETRY_CNT` if that is less.
         retry_count(u8) => RetryCount,
-        /// `RDMA_SL` or `RDMA_QP_SL`. Default 0.
+        /// `RDMA_SL` or `RDMA_QP_SL`, or else `NCCL_IB_SL`. Default 0.
         service_level(u8) => ServiceLevel,
-        /// On RoCE v2, the DSCP and ECN bits. `RDMA_TRAFFIC_CLASS`. Default 0.
+        /// On RoCE v2, the DSCP and ECN bits. `RDMA_TRAFFIC_CLASS`, or else `NCCL_IB_TC`. Default 0.
         traffic_class(u8) => TrafficClass,
     }
 
@@ -125,6 +131,30 @@ impl Rdma {
     pub fn stats(&self) -> Vec<CardStats> {
         let fabric = self.fabric.lock().clone();
         fabric.iter().flat_map(|it| &it.cards).map(|card| card.stats.lock().clone()).collect()
+    }
+
+    /// The names of the cards that are nearest to `device`, among those that are up and allowed. They
+    /// carry its transfers to any peer that they can reach.
+    ///
+    /// # Errors
+    /// Those of the [probe](Transport::probe).
+    pub fn cards_for(&self, device: &dyn Device) -> Result<Vec<String>> {
+        let fabric = self.fabric()?;
+        let ports = ports::offer(&fabric.cards, &fabric.options)?;
+        let location = device.pci_address().map(|it| Location::of_pci(&it)).unwrap_or_default();
+        let nearest = location.nearest(ports.iter().map(|(card, _)| &card.location));
+        let mut names = Vec::from_iter(nearest.into_iter().map(|it| ports[it].1.device.clone()));
+        names.dedup();
+        Ok(names)
+    }
+
+    /// Why a worker whose user has not asked for RDMA leaves it alone, if NCCL has been told to.
+    #[doc(hidden)]
+    pub fn turned_off() -> Option<Error> {
+        let has_devices = std::env::var_os("RDMA_DEVICE").is_some_and(|it| !it.is_empty());
+        let name = nccl::Variables::read().disabled_by().filter(|_| !has_devices)?;
+        let error = Error::new(Code::FailedPrecondition, format!("{name} turns RDMA off"));
+        Some(error.with_remedy("name `rdma` among the transports, or set RDMA_DEVICE"))
     }
 
     fn fabric(&self) -> Result<Arc<Fabric>> {
@@ -139,7 +169,7 @@ impl Rdma {
 impl Fabric {
     fn open(options: Options) -> Result<Self> {
         let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
-        let options = options.completed(variable)?;
+        let options = options.completed(variable)?.with_nccl(&nccl::Variables::read())?;
         let named = options.devices.as_ref().map(|named| &named.value);
         let wanted = |name: &str| {
             named.is_none_or(|all| all.iter().any(|entry| ports::split_name(entry).0 == name))
@@ -157,6 +187,7 @@ impl Fabric {
             let none = Error::new(Code::FailedPrecondition, "there is no RDMA device");
             return Err(last_error.unwrap_or(none.with_remedy("check `ibv_devinfo`")));
         }
+        topology::Topology::of_host()?;
         cards.sort_by(|a, b| a.nic.name.cmp(&b.nic.name));
         let registrar = Registrar::new(
             options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES),

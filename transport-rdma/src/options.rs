@@ -1,8 +1,10 @@
-//! Settings: from the builder, else from the environment, else chosen here.
+//! Settings: from the builder, else from our variables, else from NCCL's, else chosen here.
 
 use std::ops::RangeInclusive;
 
 use transport_core::{Error, Result, transport::Direction};
+
+use crate::nccl::{GidWish, PortFilter, Variables};
 
 /// A numeric setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +34,22 @@ const NUMBERS: [(Number, &str, &[&str], RangeInclusive<u32>); 9] = [
     (Number::TrafficClass, "traffic_class", &["RDMA_TRAFFIC_CLASS"], 0..=255),
 ];
 
+/// NCCL's names for some of them.
+const NCCL_NUMBERS: [(Number, &str); 6] = [
+    (Number::GidIndex, "NCCL_IB_GID_INDEX"),
+    (Number::PkeyIndex, "NCCL_IB_PKEY"),
+    (Number::Timeout, "NCCL_IB_TIMEOUT"),
+    (Number::RetryCount, "NCCL_IB_RETRY_CNT"),
+    (Number::ServiceLevel, "NCCL_IB_SL"),
+    (Number::TrafficClass, "NCCL_IB_TC"),
+];
+
+/// When to send a packet again, and how often. A second outlasts a storm of pause frames, and eight
+/// tries still find a dead rail within the default silence limit.
+const CARD_RETRIES: [u32; 2] = [18, 7];
+/// 67 ms: Soft-RoCE drops packets under any load, and with 7 it tries for ever.
+const SOFTWARE_RETRIES: [u32; 2] = [14, 6];
+
 const MODE: &str = "TENSORLANE_RDMA_MODE";
 
 /// A value that the user gave, and the name that they gave it under.
@@ -42,6 +60,18 @@ pub(crate) struct Given<T> {
 }
 
 impl<T> Given<T> {
+    pub(crate) fn new(name: &str, value: T) -> Self {
+        Self { value, name: name.to_owned() }
+    }
+
+    pub(crate) fn with<U>(self, value: U) -> Given<U> {
+        Given { value, name: self.name }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
     pub(crate) fn by_method(method: &str, value: T) -> Option<Self> {
         Some(Self { value, name: format!("`Rdma::{method}`") })
     }
@@ -56,7 +86,12 @@ pub(crate) struct Options {
     pub(crate) devices: Option<Given<Vec<String>>>,
     pub(crate) mode: Option<Direction>,
     pub(crate) cache_bytes: Option<usize>,
+    /// Never together with `devices`.
+    pub(crate) filter: Option<Given<PortFilter>>,
+    pub(crate) gid_wishes: Vec<GidWish>,
     numbers: [Option<Given<u32>>; NUMBERS.len()],
+    /// Where `numbers` has a gap.
+    nccl_numbers: [Option<Given<u32>>; NUMBERS.len()],
 }
 
 impl Options {
@@ -65,19 +100,51 @@ impl Options {
     }
 
     pub(crate) fn given(&self, number: Number) -> Option<&Given<u32>> {
-        self.numbers[number as usize].as_ref()
+        self.numbers[number as usize].as_ref().or(self.nccl_numbers[number as usize].as_ref())
     }
 
     pub(crate) fn get(&self, number: Number) -> u32 {
-        let default = match number {
-            Number::QueueDepth => 256,
-            // 67 ms.
-            Number::Timeout => 14,
-            // With 7, Soft-RoCE tries for ever.
-            Number::RetryCount => 6,
-            _ => 0,
-        };
+        let default = if number == Number::QueueDepth { 256 } else { 0 };
         self.given(number).map_or(default, |given| given.value)
+    }
+
+    /// The timeout and the retry count.
+    ///
+    /// NCCL's can only lower them. Clusters raise those because a timeout ends NCCL's job. Here it
+    /// moves a transfer to another rail, and a longer one would only leave that hanging.
+    pub(crate) fn retries(&self, is_software: bool) -> [u8; 2] {
+        let [timeout, count] = if is_software { SOFTWARE_RETRIES } else { CARD_RETRIES };
+        [(Number::Timeout, timeout), (Number::RetryCount, count)].map(|(number, default)| {
+            let [ours, nccls] = [&self.numbers, &self.nccl_numbers]
+                .map(|all| all[number as usize].as_ref().map(|given| given.value));
+            // A timeout of zero is infinite.
+            let nccls = nccls.filter(|&it| it < default && (it, number) != (0, Number::Timeout));
+            ours.or(nccls).unwrap_or(default) as u8
+        })
+    }
+
+    /// Fills the gaps that [`completed`](Self::completed) has left. What is not needed is not read,
+    /// so a setting of ours also overrides one of NCCL's that is wrong.
+    pub(crate) fn with_nccl(mut self, variables: &Variables) -> Result<Self> {
+        for (number, name) in NCCL_NUMBERS {
+            let (index, range) = (number as usize, &NUMBERS[number as usize].3);
+            if self.numbers[index].is_some() {
+                continue;
+            }
+            let Some(given) = variables.number(name)? else { continue };
+            let is_capped = matches!(number, Number::Timeout | Number::RetryCount);
+            if !is_capped && !range.contains(&given.value) {
+                return Err(given.refuse(outside(&given.value.to_string(), range)));
+            }
+            self.nccl_numbers[index] = Some(given);
+        }
+        if self.devices.is_none() {
+            self.filter = variables.port_filter()?;
+        }
+        if self.given(Number::GidIndex).is_none() {
+            self.gid_wishes = variables.gid_wishes()?;
+        }
+        Ok(self)
     }
 
     /// Fills the gaps from `variable`, and checks all that needs no device.
@@ -137,6 +204,7 @@ fn outside(text: &str, range: &RangeInclusive<u32>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::nccl::tests::set;
 
     fn read(options: Options, variables: &[(&str, &str)]) -> Result<Options> {
         options.completed(|name| Some(variables.iter().find(|it| it.0 == name)?.1.to_owned()))
@@ -178,5 +246,49 @@ mod tests {
         assert_eq!(options.devices.as_ref().unwrap().value, ["a", "b:2"]);
         options.set(Number::RetryCount, 8);
         assert!(read(options, &[]).unwrap_err().message().starts_with("`Rdma::retry_count`"));
+    }
+
+    fn with_nccl(variables: &[(&str, &str)]) -> Result<Options> {
+        read(Options::default(), variables)?.with_nccl(&set(variables))
+    }
+
+    #[test]
+    fn nccls_variables_fill_the_gaps_that_ours_leave() {
+        for (number, name) in NCCL_NUMBERS {
+            let value =
+                |variables: &[_]| with_nccl(variables).unwrap().given(number).map(|it| it.value);
+            let ours = (NUMBERS[number as usize].2[0], "2");
+            assert_eq!(value(&[(name, "3")]), Some(3), "{name}");
+            assert_eq!(value(&[(name, "-1")]), None, "{name}");
+            assert_eq!(value(&[(name, "junk"), ours]), Some(2), "{name}");
+            assert!(with_nccl(&[(name, "junk")]).unwrap_err().message().starts_with(name));
+        }
+        let both = with_nccl(&[("NCCL_IB_HCA", "a:b"), ("RDMA_DEVICE", "c")]).unwrap();
+        assert!(both.filter.is_none());
+        for (name, bad) in [
+            ("NCCL_IB_SL", "16"),
+            ("NCCL_IB_TC", "256"),
+            ("NCCL_IB_GID_INDEX", "3,5"),
+            ("NCCL_IB_HCA", "mlx5_0:first"),
+            ("NCCL_IB_ADDR_FAMILY", "ipv4"),
+            ("NCCL_IB_ADDR_RANGE", "10.0.0.0"),
+            ("NCCL_IB_ADDR_RANGE", "10.0.0.0/33"),
+            ("NCCL_IB_ROCE_VERSION_NUM", "3"),
+        ] {
+            let error = with_nccl(&[(name, bad)]).unwrap_err();
+            assert!(error.message().starts_with(name), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_card_waits_a_second_for_an_answer_and_nccls_settings_cannot_make_that_longer() {
+        let retries =
+            |variables: &[_]| [false, true].map(|it| with_nccl(variables).unwrap().retries(it));
+        let nccl = |timeout, count| [("NCCL_IB_TIMEOUT", timeout), ("NCCL_IB_RETRY_CNT", count)];
+        for variables in [nccl("", ""), nccl("22", "13"), nccl("0", "7"), nccl("3600", "-1")] {
+            assert_eq!(retries(&variables), [[18, 7], [14, 6]], "{variables:?}");
+        }
+        assert_eq!(retries(&nccl("16", "0")), [[16, 0], [14, 0]]);
+        assert_eq!(retries(&[("RDMA_TIMEOUT", "22"), ("RDMA_RETRY_CNT", "7")]), [[22, 7]; 2]);
     }
 }

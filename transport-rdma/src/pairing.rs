@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use crate::{
     options::{Number, Options},
-    ports::preference,
+    ports::{preference, shared_partition},
     verbs::{Gid, Path, Port},
 };
 
@@ -16,6 +16,7 @@ fn share_a_subnet([a, b]: &[Gid; 2]) -> bool {
 
 /// The best two GIDs that can talk to each other.
 fn best_gids(a: &Port, b: &Port) -> Option<[Gid; 2]> {
+    shared_partition(a, b)?;
     let all = a.gids.iter().flat_map(|a| b.gids.iter().map(|b| [*a, *b]));
     let alike = all.filter(|[x, y]| !a.is_ethernet || preference(x) == preference(y));
     alike
@@ -47,48 +48,25 @@ pub(crate) fn pair(dialler: &[Port], other: &[Port]) -> Vec<([usize; 2], [Gid; 2
 
 pub(crate) fn path([ours, theirs]: [&Port; 2], gids: [Gid; 2], options: &Options) -> Path {
     let routed = ours.is_ethernet || ours.needs_route_header || theirs.needs_route_header;
+    let [timeout, retry_count] = options.retries(ours.is_software);
     Path {
         port: ours.number,
         gids: Some(gids).filter(|gids| routed || !share_a_subnet(gids)),
         remote_lid: theirs.lid,
         mtu: ours.mtu.min(theirs.mtu).max(256),
         max_reads: ours.max_reads.min(theirs.max_reads),
-        pkey_index: options.get(Number::PkeyIndex) as u16,
+        pkey_index: shared_partition(ours, theirs).unwrap_or(0),
         service_level: options.get(Number::ServiceLevel) as u8,
         traffic_class: options.get(Number::TrafficClass) as u8,
-        timeout: options.get(Number::Timeout) as u8,
-        retry_count: options.get(Number::RetryCount) as u8,
+        timeout,
+        retry_count,
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ports::narrow;
-
-    fn roce(addresses: &[&str]) -> Port {
-        // As on a Mellanox card, each address is there for v1 and then for v2, after some holes.
-        let both = addresses.iter().flat_map(|address| [(address, false), (address, true)]);
-        let gids = both.zip(4..).map(|((address, is_roce_v2), index)| Gid {
-            index,
-            address: address.parse().unwrap(),
-            is_roce_v2,
-        });
-        Port {
-            device: "card".into(),
-            number: 1,
-            is_ethernet: true,
-            needs_route_header: true,
-            lid: 0,
-            partitions: 1,
-            gids: gids.collect(),
-            mtu: 4096,
-            max_message: 1 << 30,
-            gigabits: 100,
-            max_reads: 16,
-            has_windows: true,
-        }
-    }
+    use crate::ports::{narrow, tests::roce};
 
     fn infiniband(lid: u16, address: &str) -> Port {
         let gids = vec![Gid { index: 0, address: address.parse().unwrap(), is_roce_v2: false }];

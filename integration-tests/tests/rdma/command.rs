@@ -38,7 +38,7 @@ pub fn trials() -> Vec<Trial> {
     trials
 }
 
-fn tensorlane() -> Command {
+pub fn tensorlane() -> Command {
     Command::new(
         env::var_os("TENSORLANE_TEST_COMMAND").expect("run this through scripts/test-rdma"),
     )

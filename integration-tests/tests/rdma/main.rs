@@ -9,6 +9,7 @@ mod fabric;
 mod memory;
 mod pair;
 mod paths;
+mod settings;
 mod stand_in;
 
 use std::{
@@ -101,6 +102,7 @@ fn main() -> ExitCode {
         access::trials,
         devices::trials,
         cards::trials,
+        settings::trials,
         command::trials,
         fabric::trials,
     ];

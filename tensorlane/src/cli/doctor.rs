@@ -30,6 +30,7 @@ impl Doctor {
         if let Err(Failure::Usage(error)) = worker {
             return Err(Failure::Usage(error));
         }
+        let mut has_rdma = false;
         for transport in known? {
             if options.transports.is_empty()
                 || options.transports.iter().any(|name| name == transport.name())
@@ -41,6 +42,7 @@ impl Doctor {
                         false => Ok(found),
                     }
                 });
+                has_rdma |= transport.name() == "rdma" && found.is_ok();
                 print_probe(options, "transport", transport.name(), &found)?;
             }
         }
@@ -48,6 +50,9 @@ impl Doctor {
         print_probe(options, "device", "CPU:0", &Ok(format!("host memory, {cpus} CPUs")))?;
         let gpus = gpus();
         gpus.iter().try_for_each(|(name, found)| print_probe(options, "device", name, found))?;
+        if has_rdma {
+            print_cards(options)?;
+        }
         print_probe(options, "limit", "locked memory", &Ok(locked_memory()))?;
         print_probe(options, "limit", "open files", &Ok(open_files()))?;
 
@@ -99,6 +104,30 @@ fn gpus() -> Vec<(String, Result<String>)> {
     let found = Err(Error::unavailable("CUDA is unavailable: it was not compiled in")
         .with_remedy("build tensorlane with the `cuda` feature"));
     Result::unwrap_or_else(found, |why| vec![("CUDA".to_owned(), Err(why))])
+}
+
+/// Which RDMA cards serve each GPU.
+#[cfg(all(feature = "cuda", feature = "rdma"))]
+fn print_cards(options: &Options) -> Result<()> {
+    let (Ok(cuda), rdma) = (tensorlane::Cuda::load(), tensorlane::Rdma::default()) else {
+        return Ok(());
+    };
+    for gpu in cuda.devices() {
+        let (name, cards) = (gpu.id().to_string(), rdma.cards_for(&*gpu));
+        match (options.json, cards) {
+            (true, Ok(cards)) => print_line(json!({
+                "kind": "cards", "name": name, "transport": null, "usable": true,
+                "detail": cards.join(", "), "fix": null, "cards": cards,
+            })),
+            (_, cards) => print_probe(options, "cards", &name, &cards.map(|it| it.join(", "))),
+        }?;
+    }
+    Ok(())
+}
+
+#[cfg(not(all(feature = "cuda", feature = "rdma")))]
+fn print_cards(_: &Options) -> Result<()> {
+    Ok(())
 }
 
 fn reason(why: &Error) -> String {

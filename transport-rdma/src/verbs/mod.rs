@@ -21,6 +21,8 @@ use parking_lot::Mutex;
 use rdma_sys::*;
 use transport_core::{Code, Error, Result};
 
+#[cfg(test)]
+pub(crate) use self::nic::Partition;
 pub(crate) use self::{
     completions::CompletionQueue,
     memory::{Access, MemoryRegion, Window},
@@ -57,6 +59,7 @@ functions! {
     ibv_close_device: unsafe extern "C" fn(*mut ibv_context) -> c_int,
     ibv_query_device: unsafe extern "C" fn(*mut ibv_context, *mut ibv_device_attr) -> c_int,
     ibv_query_port: unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int,
+    ibv_query_pkey: unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut u16) -> c_int,
     _ibv_query_gid_table:
         unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize,
     ibv_alloc_pd: unsafe extern "C" fn(*mut ibv_context) -> *mut ibv_pd,

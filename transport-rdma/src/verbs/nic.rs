@@ -11,6 +11,7 @@ use super::{Verbs, done, made, verbs};
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 const GID_TYPE_ROCE_V2: u32 = 2;
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 pub(crate) struct Nic {
     pub(crate) name: String,
@@ -40,7 +41,7 @@ pub(crate) struct Port {
     pub(crate) is_ethernet: bool,
     pub(crate) needs_route_header: bool,
     pub(crate) lid: u16,
-    pub(crate) partitions: u16,
+    pub(crate) partitions: Vec<Partition>,
     pub(crate) gids: Vec<Gid>,
     /// In bytes, as is `max_message`.
     pub(crate) mtu: u32,
@@ -49,6 +50,17 @@ pub(crate) struct Port {
     /// How many READs it can have outstanding, in either role.
     pub(crate) max_reads: u8,
     pub(crate) has_windows: bool,
+    /// Whether it is Soft-RoCE.
+    pub(crate) is_software: bool,
+}
+
+/// An entry of a port's P_Key table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Partition {
+    pub(crate) index: u16,
+    pub(crate) number: u16,
+    /// Two limited members cannot talk to each other.
+    pub(crate) is_full_member: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,13 +148,15 @@ impl Nic {
             is_ethernet: port.link_layer == LINK_LAYER_ETHERNET,
             needs_route_header: port.flags & GRH_REQUIRED != 0 || port.lid == 0,
             lid: port.lid,
-            partitions: port.pkey_tbl_len,
+            partitions: self.partitions(number, port.pkey_tbl_len),
             gids: self.gids(number).map_err(failed)?,
             mtu: 128 << port.active_mtu.clamp(1, 5),
             max_message: port.max_msg_sz,
             gigabits: lanes * per_lane,
             max_reads: max_qp_rd_atom.min(max_qp_init_rd_atom).clamp(1, 64) as u8,
             has_windows: self.has_windows,
+            // Older kernels give it no vendor.
+            is_software: matches!(self.attributes.vendor_id, 0 | SOFT_ROCE_VENDOR),
         }))
     }
 
@@ -153,6 +167,20 @@ impl Nic {
             done((self.verbs.ibv_query_port)(self.context.0.as_ptr(), number, &mut port))
                 .map(|()| port)
         }
+    }
+
+    /// The partitions that the port is in. An entry that cannot be read ends the table, and if that
+    /// is the first, it is taken for the default partition.
+    fn partitions(&self, number: u8, len: u16) -> Vec<Partition> {
+        let read = |index: u16| {
+            let (query, mut key) = (self.verbs.ibv_query_pkey, 0);
+            // SAFETY: the context is open, and `key` is valid for a write.
+            let status = unsafe { query(self.context.0.as_ptr(), number, index.into(), &mut key) };
+            let key =
+                (status == 0).then_some(u16::from_be(key)).or((index == 0).then_some(0xffff))?;
+            Some(Partition { index, number: key & 0x7fff, is_full_member: key >> 15 == 1 })
+        };
+        (0..len.max(1)).map_while(read).filter(|it| it.number != 0).collect()
     }
 
     /// The entries of the port's table that are in use. The table may have holes.

@@ -152,6 +152,7 @@ int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *given, int mask) {
     }
     if (mask & IBV_QP_DEST_QPN && is_cut(card, to.dest_qp_num)) to.dest_qp_num = NOBODY;
     if (mask & IBV_QP_PKEY_INDEX) record(card, "last:pkey_index", to.pkey_index);
+    if (value(card, "pkeys")) to.pkey_index = 0;
     if (mask & IBV_QP_AV) {
         record(card, "last:sl", to.ah_attr.sl);
         record(card, "last:traffic_class", to.ah_attr.grh.traffic_class);
