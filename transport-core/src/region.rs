@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Buffer, DeviceId, Result, Stream, Tensor, Value,
-    tensor::{copy_racy, prefetch},
+    tensor::{StridedView, copy_racy, prefetch},
     value::{Claimed, Landing, Reservation},
 };
 
@@ -231,6 +231,12 @@ impl Region {
     pub fn runs(&self) -> impl Iterator<Item = Run<'_>> + Send {
         self.note_reached();
         self.list_runs()
+    }
+
+    /// The same bytes as its [runs](Self::runs), with one item for each tensor.
+    pub fn views(&self) -> impl Iterator<Item = StridedView<'_>> + Send {
+        self.note_reached();
+        self.parts().map(|(tensor, range)| tensor.view_of(range))
     }
 
     fn note_reached(&self) {

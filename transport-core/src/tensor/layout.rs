@@ -197,7 +197,8 @@ impl Plan {
         let mut span = self.run;
         axes.into_iter().all(|axis| {
             let (stride, (first, last)) = (axis.stride.unsigned_abs(), axis.rows());
-            let clear = stride >= span && axis.pages.as_deref().is_none_or(are_distinct);
+            let clear =
+                stride >= span && axis.pages.as_deref().is_none_or(|it| are_distinct(it, last));
             span += stride * (last - first);
             clear
         })
@@ -248,8 +249,8 @@ fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
-fn are_distinct(pages: &[usize]) -> bool {
-    let words = pages.iter().max().map_or(0, |last| last / 64 + 1);
+fn are_distinct(pages: &[usize], highest: usize) -> bool {
+    let words = highest / 64 + 1;
     // A bit for each row is quicker than sorting, unless the pages are very sparse.
     if words <= 4 * pages.len() {
         let mut seen = vec![0u64; words];

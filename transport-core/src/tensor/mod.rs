@@ -10,6 +10,7 @@ mod racy;
 mod recycler;
 mod strided;
 mod strings;
+mod view;
 
 use std::{fmt, ops::Range, sync::Arc};
 
@@ -32,6 +33,7 @@ pub use self::{
     dtype::{DType, Element},
     index::Index,
     racy::copy_racy,
+    view::{StridedAxis, StridedLayout, StridedView},
 };
 use crate::{
     Completion, DeviceId, Error, Result, Stream,

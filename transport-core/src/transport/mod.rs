@@ -16,6 +16,7 @@
 //! | Stay within the limit on locked memory | [`LockedMemory`] |
 //! | Block, or copy on several cores | [`blocking()`], [`spread()`], [`offer_core()`] |
 //! | Make a region of a peer's list of runs | [`views_of_runs`] |
+//! | Describe a region by strides and page lists | [`StridedView`], [`StridedLayout`] |
 //! | Copy memory that something else may be writing | [`copy_racy`], [`copy_streaming`] |
 //! | Decide what to trust | [`Counterpart`], [`trusted_variable`], [`is_privileged`] |
 
@@ -60,7 +61,10 @@ pub use self::{
 };
 pub(crate) use self::{memory::cannot_map, scheduler::request_slice};
 use crate::{Code, Device, DeviceType, Error, Result};
-pub use crate::{net::Counterpart, tensor::copy_racy};
+pub use crate::{
+    net::Counterpart,
+    tensor::{StridedAxis, StridedLayout, StridedView, copy_racy},
+};
 
 /// A way of reaching other workers.
 #[async_trait]
