@@ -275,8 +275,8 @@ impl MemoryManager for Bulk {
             let why = "the peer is another user, to whom an IPC handle would open too much";
             return Err(Error::new(Code::FailedPrecondition, why));
         }
-        if !is_listable(region, MIN_FILE_RUN) {
-            let why = "the view has too many short runs to list them";
+        if !is_describable(region) {
+            let why = "it has too many pages or small tensors to list them";
             return Err(Error::new(Code::FailedPrecondition, why).with_remedy("make it contiguous"));
         }
         self.devices.admit(region).await
@@ -342,6 +342,14 @@ impl MemoryManager for Bulk {
 fn is_listable(region: &Region, shortest_run: usize) -> bool {
     let mean = region.mean_run_len().max(1);
     region.len() / mean <= MAX_RUNS && (mean >= shortest_run || region.runs().nth(1024).is_none())
+}
+
+/// Device memory goes by its strides, so only its tensors and pages count, and not its runs.
+fn is_describable(region: &Region) -> bool {
+    let tensors = region.views().count();
+    let pages = region.views().flat_map(|view| view.axes()).filter_map(|axis| axis.pages);
+    tensors + pages.map(<[_]>::len).sum::<usize>() <= MAX_RUNS
+        && tensors <= (region.len() / MIN_FILE_RUN).max(1024)
 }
 
 struct Exposed {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
+    ops::Range,
     sync::Arc,
 };
 
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use transport_core::{
     Buffer, Bundle, CopyOptions, CopyRegistry, Device, DeviceId, Error, Region, Result,
-    transport::{blocking, views_of_runs},
+    transport::{StridedLayout, blocking},
 };
 
 use crate::{
@@ -22,8 +23,10 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Handles {
     pub(crate) buffers: Vec<Export>,
-    /// For each run: which of the buffers, the offset there, and the length.
-    pub(crate) runs: Vec<(usize, usize, usize)>,
+    /// For each tensor: which of the buffers, and where in it.
+    pub(crate) views: Vec<(usize, StridedLayout)>,
+    /// The bytes of those tensors that are the region.
+    pub(crate) range: Range<usize>,
 }
 
 /// The peer's memory, as each device that is to copy from it sees it.
@@ -44,7 +47,7 @@ fn mismatch() -> Error {
 /// The buffers of `region`. One may repeat, but not right after itself.
 fn buffers(region: &Region) -> impl Iterator<Item = &Buffer> {
     let mut last = None::<&Buffer>;
-    let buffers = region.runs().map(|run| run.buffer);
+    let buffers = region.views().map(|view| view.buffer);
     buffers.filter(move |buffer| last.replace(buffer).is_none_or(|last| !last.ptr_eq(buffer)))
 }
 
@@ -166,26 +169,31 @@ impl Devices {
 impl Handles {
     /// `buffers` has an export for each of the region's [`buffers`].
     fn of(region: &Region, buffers: Vec<Export>) -> Self {
-        let (mut runs, mut last, mut count) = (Vec::new(), None, 0);
-        for run in region.runs() {
+        let (mut views, mut last, mut count) = (Vec::new(), None, 0);
+        for view in region.views() {
             count += usize::from(
-                last.replace(run.buffer).is_none_or(|last: &Buffer| !last.ptr_eq(run.buffer)),
+                last.replace(view.buffer).is_none_or(|last: &Buffer| !last.ptr_eq(view.buffer)),
             );
-            runs.push((count - 1, run.offset, run.len));
+            views.push((count - 1, view.layout()));
         }
-        Self { buffers, runs }
+        let start = region.views().next().map_or(0, |first| first.range.start);
+        Self { buffers, views, range: start..start + region.len() }
     }
 
     fn import(&self, imports: &Arc<Imports>, device: &dyn Device) -> Result<Region> {
         let import = |export| imports.open(export, device);
-        let (buffers, mut views) =
-            (self.buffers.iter().map(import).collect::<Result<Vec<_>>>()?, Vec::new());
-        for alike in self.runs.chunk_by(|a, b| (a.0, a.2) == (b.0, b.2)) {
-            let (buffer, _, len) = alike[0];
-            let buffer =
-                buffers.get(buffer).ok_or_else(|| Error::protocol("a run has no buffer"))?;
-            views.extend(views_of_runs(buffer, len, alike.iter().map(|run| run.1))?);
-        }
-        Region::source(Bundle::list(views)).map(Region::settled)
+        self.region_in(&self.buffers.iter().map(import).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// The region, given the memory behind each handle.
+    pub(crate) fn region_in(&self, buffers: &[Buffer]) -> Result<Region> {
+        let view = |(buffer, layout): &(usize, StridedLayout)| {
+            layout.tensor_in(buffers.get(*buffer).ok_or_else(mismatch)?)
+        };
+        let views = self.views.iter().map(view).collect::<Result<Vec<_>>>()?;
+        let (all, Range { start, end }) = (Region::source(Bundle::list(views))?, &self.range);
+        (start <= end && *end <= all.len())
+            .then(|| all.slice(*start..*end).settled())
+            .ok_or_else(mismatch)
     }
 }

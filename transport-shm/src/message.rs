@@ -105,12 +105,20 @@ pub fn fuzz(bytes: &[u8]) {
             let iovecs = source.iter().flat_map(|source| source.iovecs(100..300));
             assert!(iovecs.map(|it| it.iov_len).sum::<usize>() <= 200);
         }
+        Ok(Direct::Device(handles)) => {
+            if let Ok(region) = handles.region_in(&[Buffer::from_vec(vec![0u8; 300])]) {
+                let len = region.len().min(4096);
+                region.slice(region.len() - len..region.len()).copy_to(&mut vec![0; len]);
+            }
+        }
         _ => {}
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use transport_core::{DType, Region, Tensor};
+
     use super::*;
 
     #[test]
@@ -136,12 +144,20 @@ mod tests {
         let files =
             vec![FileRun::Shared { file: 5, offset: 6, len: 7 }, FileRun::Inline("x".into())];
         let export = crate::exports::Export { id: 4, handle: "h".into(), has_pieces: false };
-        let handles = Handles { buffers: vec![export], runs: vec![(0, 6, 7)] };
+        let pages = Tensor::zeros(DType::U8, &[4, 7]).and_then(|it| it.pages(0, [3, 1])).unwrap();
+        let views = Region::source(pages).unwrap().views().map(|it| (0, it.layout())).collect();
+        let handles = Handles { buffers: vec![export], views, range: 5..6 };
         let descriptors: [(_, &[u8]); _] = [
             (Direct::None, &[9, 0]),
             (Direct::Files(files), &[9, 1, 2, 0, 5, 6, 7, 1, 1, b'x']),
             (Direct::Addresses(vec![(300, 7)]), &[9, 2, 1, 0xac, 2, 7]),
-            (Direct::Device(handles), &[9, 3, 1, 4, 1, b'h', 0, 1, 0, 6, 7]),
+            (
+                Direct::Device(handles),
+                &[
+                    9, 3, 1, 4, 1, b'h', 0, 1, 0, 0, 7, 1, 2, 14, 1, 0, 8, 3, 0, 0, 0, 1, 0, 0, 0,
+                    5, 6,
+                ],
+            ),
         ];
         for (direct, bytes) in descriptors {
             assert_eq!(postcard::to_stdvec(&Descriptor { ticket: 9, direct }).unwrap(), bytes);
