@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{Code, DeviceType, Error, Region, Result};
+use crate::{Code, DType, DeviceType, Error, Region, Result};
 
 /// How a copy is ordered against other work on its devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,21 @@ pub trait CopyFunction: Send + Sync + 'static {
     /// The future may be dropped at any point. Whatever still touches the memory then must hold
     /// the [`Region`]s.
     async fn copy(&self, src: Region, dst: Region, options: CopyOptions) -> Result<()>;
+
+    /// Like [`copy`](Self::copy), but the regions hold equally many numbers of two floating-point
+    /// types, and each is converted. The bits must be those that a cast on the host gives, NaNs
+    /// included, since peers compare digests of them.
+    ///
+    /// # Errors
+    /// `Unimplemented` if it cannot convert these, and the caller is to do that on the host.
+    async fn cast(
+        &self,
+        (_, from): (Region, DType),
+        (_, to): (Region, DType),
+        _: CopyOptions,
+    ) -> Result<()> {
+        Err(Error::new(Code::Unimplemented, format!("it does not cast {from} to {to}")))
+    }
 }
 
 /// The [`CopyFunction`]s that a worker may use.

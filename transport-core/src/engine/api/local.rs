@@ -5,7 +5,7 @@ use hashbrown::HashSet;
 use tokio::runtime;
 
 use super::Worker;
-use crate::{Attributes, Buffer, Completion, DeviceId, Region, Result, Tensor};
+use crate::{Attributes, Buffer, Code, Completion, DType, DeviceId, Error, Region, Result, Tensor};
 
 impl Worker {
     /// The runtime of the bulk threads. A task on it must not block, and is dropped when the worker
@@ -54,5 +54,22 @@ impl Worker {
     /// After a drop, `dst` may be written for a moment longer, and stays alive until then.
     pub async fn copy(&self, src: Region, dst: Region) -> Result<()> {
         self.engine().config.copies.copy(src, dst, Default::default()).await
+    }
+
+    /// Like [`copy`](Self::copy), and has a device convert each number to the destination's type.
+    ///
+    /// # Errors
+    /// `Unimplemented` unless each region lies on one device and their copy function
+    /// [casts](crate::CopyFunction::cast) these types.
+    #[doc(hidden)]
+    pub async fn cast(&self, src: (Region, DType), dst: (Region, DType)) -> Result<()> {
+        let [from, to] = [&src.0, &dst.0].map(|region| {
+            let only = region.first_device().filter(|(_, len)| *len == region.len());
+            only.map(|(device, _)| device.device_type())
+        });
+        match from.zip(to).and_then(|(from, to)| self.engine().config.copies.find(from, to)) {
+            Some(function) => function.cast(src, dst, Default::default()).await,
+            None => Err(Error::new(Code::Unimplemented, "no one copy function serves them")),
+        }
     }
 }
