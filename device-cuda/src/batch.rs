@@ -1,21 +1,27 @@
-//! From two scatter-gather lists to few calls: evenly spaced runs become one 2D copy, and the rest
-//! one batch.
+//! Copies by the driver, in few calls: evenly spaced runs become one 2D copy, and the rest batches.
+
+use std::sync::Once;
 
 use cudarc::driver::sys::{
-    CUDA_MEMCPY2D, CUcontext, CUmemLocation, CUmemLocationType, CUmemcpyAttributes,
-    CUmemcpySrcAccessOrder, CUmemorytype, CUstream,
+    CUDA_MEMCPY2D, CUcontext, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH, CUmemLocation,
+    CUmemLocationType, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUmemorytype, CUstream,
 };
-use transport_core::{Region, Run};
+use transport_core::{Error, Region, Run};
 
-use crate::driver::{self, Failure};
+use crate::{
+    context::Context,
+    driver::{self, Failure},
+};
 
 /// Fewer evenly spaced runs than this stay in the batch.
 const FEWEST_ROWS: usize = 16;
 const MOST_ROWS: usize = u16::MAX as usize;
+/// A driver has crashed on a batch of 51,828. Short ones also let the device start sooner.
+const MOST_IN_BATCH: usize = 4096;
 
 /// Bytes that are contiguous on both sides.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Piece {
+struct Piece {
     dst: u64,
     src: u64,
     len: usize,
@@ -26,14 +32,14 @@ pub(crate) struct Piece {
 /// How a device can copy between two stretches of memory.
 #[derive(Clone, Copy)]
 pub(crate) enum Method {
-    /// By address. Older drivers have no batches.
-    Direct { batches: bool, max_pitch: u64 },
+    /// By address.
+    Direct,
     /// From another device whose memory it cannot address, so the driver must find a way.
     Peer { dst: CUcontext, src: CUcontext },
 }
 
 /// The pieces of a copy between two regions of one length.
-pub(crate) fn pieces(src: &Region, dst: &Region) -> Vec<Piece> {
+fn pieces(src: &Region, dst: &Region) -> Vec<Piece> {
     let span = |run: Run<'_>| {
         (run.address().expose_provenance() as u64, run.len, run.buffer.address().addr())
     };
@@ -67,48 +73,72 @@ fn rows(pieces: &[Piece], max_pitch: u64) -> (usize, [u64; 2]) {
     }
 }
 
-/// Queues the copies of `pieces`.
-///
-/// # Safety
-/// `stream` must be of the current context, which must reach the memory by this `method`. The memory
-/// must stay valid until the stream has drained, also after an error.
-pub(crate) unsafe fn enqueue(
-    mut pieces: &[Piece],
-    method: Method,
-    stream: CUstream,
-) -> Result<(), Failure> {
-    let (batches, max_pitch) = match method {
-        Method::Direct { batches, max_pitch } => (batches, max_pitch),
-        Method::Peer { dst, src } => {
+/// What a device's driver takes in one call.
+pub(crate) struct Batcher {
+    /// Older drivers have no batches.
+    batches: bool,
+    max_pitch: u64,
+    warned: Once,
+}
+
+impl Batcher {
+    pub(crate) fn new(context: &Context, batches: bool) -> Self {
+        let max_pitch = context.attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH).unsigned_abs().into();
+        Self { batches, max_pitch, warned: Once::new() }
+    }
+
+    /// Queues a copy between two regions of one length.
+    ///
+    /// # Safety
+    /// `stream` must be of the current context, which must reach the memory by this `method`. The
+    /// memory must stay valid until the stream has drained, also after an error.
+    pub(crate) unsafe fn enqueue(
+        &self,
+        [src, dst]: [&Region; 2],
+        method: Method,
+        stream: CUstream,
+    ) -> Result<(), Failure> {
+        let pieces = pieces(src, dst);
+        if let Method::Peer { dst, src } = method {
             // SAFETY: the caller's promise.
             return pieces.iter().try_for_each(|it| unsafe {
                 driver::cuMemcpyPeerAsync(it.dst, dst, it.src, src, it.len, stream)
             });
         }
-    };
-    let mut loose = Vec::new();
-    while !pieces.is_empty() {
-        let (count, pitches) = rows(pieces, max_pitch);
-        let (even, rest) = pieces.split_at(count);
-        // The driver may refuse some pitches. Those rows go like any others.
-        // SAFETY: the caller's promise.
-        if count < FEWEST_ROWS || unsafe { enqueue_rows(even, pitches, stream) }.is_err() {
-            loose.extend(even);
+        let (mut left, mut loose) = (&pieces[..], Vec::new());
+        while !left.is_empty() {
+            let (count, pitches) = rows(left, self.max_pitch);
+            let (even, rest) = left.split_at(count);
+            // The driver may refuse some pitches. Those rows go like any others.
+            // SAFETY: the caller's promise.
+            if count < FEWEST_ROWS || unsafe { enqueue_rows(even, pitches, stream) }.is_err() {
+                loose.extend(even);
+            }
+            left = rest;
         }
-        pieces = rest;
-    }
-    // Copying a piece twice does no harm, so a batch that is refused is simply done over.
-    // SAFETY: the caller's promise.
-    unsafe {
-        if batches && loose.len() > 1 && enqueue_batch(&loose, stream).is_ok() {
-            return Ok(());
+        for batch in loose.chunks(MOST_IN_BATCH) {
+            if self.batches && batch.len() > 1 {
+                // SAFETY: the caller's promise.
+                let Err(refusal) = (unsafe { enqueue_batch(batch, stream) }) else { continue };
+                self.warned.call_once(|| {
+                    tracing::warn!(
+                        target: "tensorlane", error = %Error::from(refusal),
+                        "CUDA refused a batch of copies, so they are queued one by one"
+                    )
+                });
+            }
+            // Copying a piece twice does no harm, so a batch that is refused is simply done over.
+            // SAFETY: the caller's promise.
+            batch.iter().try_for_each(|it| unsafe {
+                driver::cuMemcpyAsync(it.dst, it.src, it.len, stream)
+            })?;
         }
-        loose.iter().try_for_each(|it| driver::cuMemcpyAsync(it.dst, it.src, it.len, stream))
+        Ok(())
     }
 }
 
 /// # Safety
-/// As [`enqueue`].
+/// As [`Batcher::enqueue`].
 unsafe fn enqueue_rows(rows: &[Piece], pitches: [u64; 2], stream: CUstream) -> Result<(), Failure> {
     let copy = CUDA_MEMCPY2D {
         srcXInBytes: 0,
@@ -133,7 +163,7 @@ unsafe fn enqueue_rows(rows: &[Piece], pitches: [u64; 2], stream: CUstream) -> R
 }
 
 /// # Safety
-/// As [`enqueue`].
+/// As [`Batcher::enqueue`].
 unsafe fn enqueue_batch(pieces: &[Piece], stream: CUstream) -> Result<(), Failure> {
     let (mut dsts, (mut srcs, mut lens)): (Vec<_>, (Vec<_>, Vec<_>)) =
         pieces.iter().map(|it| (it.dst, (it.src, it.len))).unzip();

@@ -237,6 +237,14 @@ impl OwnStream {
         Ok(Self { raw: Handle(raw), context: context.clone() })
     }
 
+    /// One of the highest priority, to which the driver clamps any that is higher.
+    pub(crate) fn urgent(context: &Arc<Context>) -> Result<Self, Failure> {
+        let (_current, flags) = (context.enter()?, CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: it writes one handle.
+        let raw = output(|raw| unsafe { driver::cuStreamCreateWithPriority(raw, flags, -100) })?;
+        Ok(Self { raw: Handle(raw), context: context.clone() })
+    }
+
     pub(crate) fn raw(&self) -> CUstream {
         self.raw.0
     }

@@ -1,33 +1,32 @@
 //! A copy stream, and the thread that feeds it and waits for it.
 //!
 //! Copies go in windows, two at a time, so that the device is never idle. They take turns window by
-//! window, so that neither a small copy nor a cancel waits for a large copy. Pageable host memory
-//! passes through a pinned buffer for each window.
+//! window, so that neither a small copy nor a cancel waits for a large copy.
 
 use std::{
     cell::{Cell, OnceCell},
     collections::VecDeque,
     rc::Rc,
     sync::{Arc, mpsc::Receiver},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH;
 use tokio::sync::oneshot;
-use transport_core::{Buffer, Code, DType, Error, Region, Result, Tensor};
+use transport_core::{Code, Error, Region, Result};
 
 use crate::{
-    batch::{self, Method},
-    context::{Context, Event, OwnStream},
+    batch::Batcher,
+    context::{Context, OwnStream},
+    gpu::Gpu,
+    kernel::{Cast, Kernel, Loader, cannot_cast},
     memory::Memory,
-    pointer,
-    pool::{Kind, Reuse},
+    plan::{Plan, Scratch},
     thread::{Thread, lost},
+    window::{Mover, Window},
 };
 
-const WINDOW: usize = 256 << 20;
-const RUNS_IN_WINDOW: usize = 1 << 16;
-const BOUNCE: usize = 2 << 20;
+/// How long the driver copies everything after there was no memory for the kernel.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Looking through a long queue for cancelled copies takes one part in this many of the time.
 const SWEEP_SHARE: u32 = 8;
 
@@ -38,13 +37,15 @@ pub(crate) struct Resources {
     pub(crate) memory: Arc<Memory>,
     /// Whether the driver takes a list of copies in one call.
     pub(crate) batches: bool,
+    pub(crate) loader: Arc<Loader>,
 }
 
 pub(crate) struct Job {
     pub(crate) src: Region,
     pub(crate) dst: Region,
     /// The source's device, if that is another one.
-    pub(crate) peer: Option<Arc<Context>>,
+    pub(crate) peer: Option<Arc<Gpu>>,
+    pub(crate) cast: Option<Cast>,
 }
 
 type Reply = oneshot::Sender<Result<()>>;
@@ -83,16 +84,10 @@ fn serve(resources: &Resources, jobs: &Receiver<(Job, Reply)>) {
 struct Running {
     job: Job,
     plan: Cell<Option<Plan>>,
+    /// In elements, which are bytes unless it is a cast.
     started: Cell<usize>,
     // Declared last, so that it is sent after the regions have gone.
     outcome: Outcome,
-}
-
-#[derive(Clone, Copy)]
-struct Plan {
-    method: Method,
-    bounces: bool,
-    window_len: usize,
 }
 
 /// Replies when it drops.
@@ -115,6 +110,10 @@ impl Running {
         Rc::new(Self { job, plan: Cell::new(None), started: Cell::new(0), outcome })
     }
 
+    fn elements_left(&self) -> usize {
+        self.job.src.len() / Cast::widths(self.job.cast)[0] - self.started.get()
+    }
+
     /// The first error counts.
     fn fail(&self, error: Error) {
         let _ = self.outcome.error.set(error);
@@ -132,40 +131,35 @@ impl Running {
 
 struct Copier<'a> {
     resources: &'a Resources,
+    batcher: Batcher,
+    /// For the driver's copies. The kernel has a stream in each window.
     stream: OwnStream,
-    windows: [Window; 2],
-    max_pitch: u64,
+    /// Each with the job that it has under way.
+    windows: [(Window, Option<Rc<Running>>); 2],
+    /// When there last was no memory for the kernel.
+    short_at: Option<Instant>,
 }
-
-struct Window {
-    done: Event,
-    bounce: Option<Tensor>,
-    /// Set while it is under way.
-    pending: Option<(Onward, Rc<Running>)>,
-}
-
-/// The bytes that a window leaves in its pinned buffer, if any, and where they go from there.
-type Onward = Option<(Tensor, Region)>;
 
 impl<'a> Copier<'a> {
     fn new(resources: &'a Resources) -> Result<Self> {
         let context = &resources.context;
-        let window =
-            || Event::new(context).map(|done| Window { done, bounce: None, pending: None });
-        let max_pitch = context.attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH).unsigned_abs().into();
         Ok(Self {
             resources,
+            batcher: Batcher::new(context, resources.batches),
             stream: OwnStream::new(context)?,
-            windows: [window()?, window()?],
-            max_pitch,
+            windows: [(Window::new(context)?, None), (Window::new(context)?, None)],
+            short_at: None,
         })
     }
 
-    /// Copies `first` and all that comes meanwhile, and returns with the stream drained.
+    /// Copies `first` and all that comes meanwhile, and returns with the streams drained.
     fn copy_all(&mut self, first: (Job, Reply), more: &Receiver<(Job, Reply)>) {
         let (mut queue, mut next_sweep) = (VecDeque::from([Running::new(first)]), Instant::now());
-        for window in [0, 1].into_iter().cycle() {
-            self.windows[window].finish(&self.stream);
+        for turn in [0, 1].into_iter().cycle() {
+            let (window, pending) = &mut self.windows[turn];
+            if let Some(running) = pending.take() {
+                window.finish(&self.stream).unwrap_or_else(|error| running.fail(error));
+            }
             queue.extend(more.try_iter().map(Running::new));
             let now = Instant::now();
             if now >= next_sweep {
@@ -174,102 +168,64 @@ impl<'a> Copier<'a> {
             }
             match std::iter::from_fn(|| queue.pop_front()).find(|running| running.should_continue())
             {
-                Some(running) => match self.start(window, &running) {
-                    Ok(()) if running.started.get() < running.job.src.len() => {
-                        queue.push_back(running)
-                    }
+                Some(running) => match self.start(turn, &running) {
+                    Ok(()) if running.elements_left() > 0 => queue.push_back(running),
                     Ok(()) => {}
-                    Err(error) => {
-                        self.stream.drain();
-                        running.fail(error);
-                    }
+                    Err(error) => running.fail(error),
                 },
-                None if self.windows.iter().all(|window| window.pending.is_none()) => return,
+                None if self.windows.iter().all(|(_, pending)| pending.is_none()) => return,
                 None => {}
             }
         }
     }
 
-    /// Starts the next part of a job in a free window. After an error, some of it may be queued.
-    fn start(&mut self, window: usize, running: &Rc<Running>) -> Result<()> {
-        let (Job { src, dst, .. }, at) = (&running.job, running.started.get());
-        let plan = running.plan.get().map_or_else(|| self.plan(&running.job), Ok)?;
-        let (window, end) = (&mut self.windows[window], src.len().min(at + plan.window_len));
-        let (src, dst) = (src.slice(at..end), dst.slice(at..end));
-        let (src, dst, onward) = match plan.bounces {
-            true => window.bounce(&self.resources.memory, src, dst)?,
-            false => (src, dst, None),
-        };
-        // SAFETY: the stream is of the current context. The window holds the job and so the memory
-        // until it is finished, and after an error the caller drains the stream.
-        unsafe {
-            batch::enqueue(&batch::pieces(&src, &dst), plan.method, self.stream.raw())?;
-            window.done.record(self.stream.raw())?;
-        }
-        window.pending = Some((onward, running.clone()));
+    /// Starts the next part of a job in a free window.
+    fn start(&mut self, turn: usize, running: &Rc<Running>) -> Result<()> {
+        let (job, at, resources) = (&running.job, running.started.get(), self.resources);
+        let plan = running.plan.get().map_or_else(|| Plan::new(&resources.context, job), Ok)?;
         running.plan.set(Some(plan));
-        running.started.set(end);
+        let mover = match plan.kernel.and_then(|it| Some((self.kernel(turn, it)?, it))) {
+            Some((kernel, scratch)) => Mover::Kernel(kernel, scratch, job.cast),
+            None if job.cast.is_some() => return Err(cannot_cast("without its kernel")),
+            None => Mover::Driver(plan.method),
+        };
+        let widths = Cast::widths(job.cast);
+        let most = plan.window_len(matches!(mover, Mover::Kernel(..))) / widths[0].max(widths[1]);
+        let end = at + running.elements_left().min(most);
+        let mut src = job.src.slice(at * widths[0]..end * widths[0]);
+        let mut dst = job.dst.slice(at * widths[1]..end * widths[1]);
+        let (window, pending) = &mut self.windows[turn];
+        let mut onward = None;
+        if plan.bounces && dst.is_host() {
+            (dst, onward) = window.bounce_to(&resources.memory, dst).map(|(a, b)| (a, Some(b)))?;
+        } else if plan.bounces {
+            src = window.bounce_from(&resources.memory, src, job.peer.as_deref())?;
+        }
+        // SAFETY: the stream is of the current context, and the plan is for this memory. `pending`
+        // holds the job and so the memory until the window is finished, and the thread holds the loader.
+        let started =
+            unsafe { window.start([&src, &dst], onward, mover, &self.batcher, &self.stream) }?;
+        *pending = Some(running.clone());
+        running.started.set(at + started);
         Ok(())
     }
 
-    fn plan(&self, job @ Job { src, dst, .. }: &Job) -> Result<Plan> {
-        let bounces =
-            [src, dst].iter().any(|it| it.is_host() && !all_buffers(it, pointer::is_pinned));
-        let run = src.mean_run_len().min(dst.mean_run_len()).max(1);
-        let window_len =
-            run.saturating_mul(RUNS_IN_WINDOW).min(if bounces { BOUNCE } else { WINDOW });
-        Ok(Plan { method: self.method(job)?, bounces, window_len })
-    }
-
-    fn method(&self, Job { src, dst, peer }: &Job) -> Result<Method> {
-        let Resources { context, batches, .. } = self.resources;
-        if let Some(peer) = peer
-            && !(context.enable_access_to(peer)?
-                && [src, dst].iter().all(|it| all_buffers(it, pointer::is_plain)))
-        {
-            return Ok(Method::Peer { dst: context.raw()?, src: peer.raw()? });
+    /// The kernel, if it is loaded and the window has the memory for it.
+    fn kernel(&mut self, turn: usize, scratch: Scratch) -> Option<Kernel> {
+        let Resources { context, memory, loader, .. } = self.resources;
+        let kernel = loader.kernel(context)?;
+        if self.short_at.is_some_and(|it| it.elapsed() < RETRY_AFTER) {
+            return None;
         }
-        Ok(Method::Direct { batches: *batches, max_pitch: self.max_pitch })
-    }
-}
-
-impl Window {
-    /// Puts this window's pinned buffer in the place of whichever side is on the host.
-    fn bounce(
-        &mut self,
-        memory: &Memory,
-        src: Region,
-        dst: Region,
-    ) -> Result<(Region, Region, Onward)> {
-        let whole = match &mut self.bounce {
-            Some(whole) => whole,
-            None => {
-                let pinned = memory.allocate(Kind::Pinned, BOUNCE, 0, Reuse::AtOnce)?;
-                self.bounce.insert(Tensor::from_buffer(pinned, DType::U8, &[BOUNCE])?)
-            }
+        let Err(error) = self.windows[turn].0.equip(context, memory, scratch) else {
+            return Some(kernel);
         };
-        let used = whole.select(&[(0..src.len() as i64).into()])?;
-        if src.is_host() {
-            src.copy_to(&mut used.write()?);
-            Ok((Region::source(used)?, dst, None))
-        } else {
-            Ok((src, Region::destination(&used)?, Some((used, dst))))
+        if self.short_at.replace(Instant::now()).is_none() {
+            tracing::warn!(
+                target: "tensorlane", %error,
+                "the CUDA kernel has no room, so small pages and strided views are slow for now"
+            );
         }
+        None
     }
-
-    /// Whatever the outcome, the device has let go of this window's memory when this returns.
-    fn finish(&mut self, stream: &OwnStream) {
-        let Some((onward, running)) = self.pending.take() else { return };
-        let landed = self.done.wait().inspect_err(|_| stream.drain()).map_err(Error::from);
-        let pass_on = |(bounce, dst): (Tensor, Region)| bounce.read().map(|it| dst.copy_from(&it));
-        if let Err(error) = landed.and_then(move |()| onward.map_or(Ok(()), pass_on)) {
-            running.fail(error);
-        }
-    }
-}
-
-fn all_buffers(region: &Region, holds: impl Fn(&Buffer) -> bool) -> bool {
-    let mut last = None::<&Buffer>;
-    let mut buffers = region.runs().map(|run| run.buffer);
-    buffers.all(|buffer| last.replace(buffer).is_some_and(|it| it.ptr_eq(buffer)) || holds(buffer))
 }

@@ -49,7 +49,8 @@ impl Gpu {
         }
         let memory = Arc::new(Memory::new(id.clone(), &context));
         let flusher = gpudirect::needs_flush(&context).then(Thread::default);
-        let resources = Resources { context, memory, batches: driver_version >= BATCHES_FROM };
+        let batches = driver_version >= BATCHES_FROM;
+        let resources = Resources { context, memory, batches, loader: Arc::default() };
         Ok(Self {
             id,
             resources,

@@ -7,7 +7,7 @@
 use std::sync::{Arc, OnceLock};
 
 use transport_core::{
-    Attributes, Buffer, Completion, CopyFunction, CopyOptions, Device, DeviceId, HandleKind,
+    Attributes, Buffer, Completion, CopyFunction, CopyOptions, DType, Device, DeviceId, HandleKind,
     MemoryHandle, Region, Result, Stream, async_trait,
 };
 
@@ -48,13 +48,22 @@ impl CopyFunction for LazyCuda {
     async fn copy(&self, src: Region, dst: Region, options: CopyOptions) -> Result<()> {
         self.get()?.copy(src, dst, options).await
     }
+
+    async fn cast(
+        &self,
+        src: (Region, DType),
+        dst: (Region, DType),
+        options: CopyOptions,
+    ) -> Result<()> {
+        self.get()?.cast(src, dst, options).await
+    }
 }
 
 struct LazyGpu(LazyCuda, u32);
 
 impl LazyGpu {
     fn gpu(&self) -> Result<&Gpu> {
-        self.0.get()?.gpu(&self.id())
+        Ok(self.0.get()?.gpu(&self.id())?)
     }
 
     /// The GPU, if it is there and the driver is running already.

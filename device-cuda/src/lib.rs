@@ -23,24 +23,27 @@ mod driver;
 mod gpu;
 mod gpudirect;
 mod ipc;
+mod kernel;
 mod lazy;
 mod marks;
 mod memory;
 mod pieces;
+mod plan;
 mod pointer;
 mod pool;
 mod thread;
+mod window;
 
 use std::{any::Any, fmt, sync::Arc};
 
 use transport_core::{
-    Buffer, CopyFunction, CopyOptions, Device, DeviceId, DeviceType, Error, HandleKind, Region,
-    Result, Stream, async_trait, mark_for_host,
+    Buffer, CopyFunction, CopyOptions, DType, Device, DeviceId, DeviceType, Error, HandleKind,
+    Region, Result, Stream, async_trait, mark_for_host,
 };
 
 #[doc(hidden)]
 pub use self::lazy::LazyCuda;
-use self::{copy_stream::Job, gpu::Gpu, pointer::Allocation};
+use self::{copy_stream::Job, gpu::Gpu, kernel::Cast, pointer::Allocation};
 
 /// The GPUs that this process can see, with their memory pools and copy streams. Clones share them.
 ///
@@ -160,33 +163,37 @@ impl Cuda {
         pointer::is_pinned_at(address.addr() as u64)
     }
 
-    fn gpu(&self, device: &DeviceId) -> Result<&Gpu> {
+    fn gpu(&self, device: &DeviceId) -> Result<&Arc<Gpu>> {
         let gpu = self.gpus.get(device.ordinal() as usize);
-        gpu.filter(|_| *device.device_type() == Self::TYPE).map(|gpu| &**gpu).ok_or_else(|| {
+        gpu.filter(|_| *device.device_type() == Self::TYPE).ok_or_else(|| {
             Error::invalid(format!("{device} is not among the {} CUDA devices", self.gpus.len()))
         })
     }
 
     /// The GPU that all of `region` lies on, or `None` for the host.
-    fn gpu_of(&self, region: &Region) -> Result<Option<&Gpu>> {
+    fn gpu_of(&self, region: &Region) -> Result<Option<&Arc<Gpu>>> {
         match region.first_device() {
             _ if region.is_host() => Ok(None),
             Some((device, len)) if len == region.len() => self.gpu(device).map(Some),
             _ => Err(Error::invalid("each side of a CUDA copy must lie on one device")),
         }
     }
-}
 
-#[async_trait]
-impl CopyFunction for Cuda {
-    async fn copy(&self, src: Region, dst: Region, options: CopyOptions) -> Result<()> {
-        if src.len() != dst.len() || !dst.is_writable() {
+    async fn run(
+        &self,
+        src: Region,
+        dst: Region,
+        cast: Option<Cast>,
+        options: CopyOptions,
+    ) -> Result<()> {
+        let ([from, to], count) = (Cast::widths(cast), src.len() / Cast::widths(cast)[0]);
+        if (src.len(), dst.len()) != (count * from, count * to) || !dst.is_writable() {
             return Err(Error::invalid("a CUDA copy takes a source and a destination of one size"));
         }
         let (gpu, peer) = match (self.gpu_of(&src)?, self.gpu_of(&dst)?) {
             _ if src.is_empty() => return Ok(()),
             (None, None) => return Err(Error::invalid("neither side of a CUDA copy is on a GPU")),
-            (Some(from), Some(to)) => (to, Some(from).filter(|from| !std::ptr::eq(*from, to))),
+            (Some(from), Some(to)) => (to, Some(from).filter(|from| !Arc::ptr_eq(from, to))),
             (Some(gpu), None) | (None, Some(gpu)) => (gpu, None),
         };
         // The host waits, and not the copy stream, where other copies would be stuck behind it.
@@ -201,9 +208,25 @@ impl CopyFunction for Cuda {
         for mark in marks {
             mark.await?;
         }
-        let job = Job { src, dst, peer: peer.map(|peer| peer.context().clone()) };
+        let job = Job { src, dst, peer: peer.cloned(), cast };
         let copied = gpu.copy(job, options.stream_index).await;
         copied.map_err(|error| error.context(format_args!("a copy on {}", gpu.id())))
+    }
+}
+
+#[async_trait]
+impl CopyFunction for Cuda {
+    async fn copy(&self, src: Region, dst: Region, options: CopyOptions) -> Result<()> {
+        self.run(src, dst, None, options).await
+    }
+
+    async fn cast(
+        &self,
+        (src, from): (Region, DType),
+        (dst, to): (Region, DType),
+        options: CopyOptions,
+    ) -> Result<()> {
+        self.run(src, dst, Some(Cast::new(from, to)?), options).await
     }
 }
 

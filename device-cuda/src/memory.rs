@@ -12,6 +12,7 @@ use transport_core::{Buffer, DeviceId, Error, MemoryHandle, Result};
 
 use crate::{
     context::Context,
+    driver::Failure,
     ipc::{self, Imports},
     pointer::pointer,
     pool::{Block, Kind, Pool, Reuse},
@@ -61,8 +62,24 @@ impl Memory {
         room: usize,
         reuse: Reuse,
     ) -> Result<Buffer> {
+        self.allocate_by(kind, len, reuse, |pool| pool.take(len.max(room)))
+    }
+
+    /// For our own copies, where they can do without: it frees nothing to make room, and so never
+    /// waits for the device. `len` is a power of two.
+    pub(crate) fn allocate_if_free(&self, kind: Kind, len: usize) -> Result<Buffer> {
+        self.allocate_by(kind, len, Reuse::AtOnce, |pool| pool.reuse_or_allocate(len))
+    }
+
+    fn allocate_by(
+        &self,
+        kind: Kind,
+        len: usize,
+        reuse: Reuse,
+        take: impl FnOnce(&Pool) -> Result<Block, Failure>,
+    ) -> Result<Buffer> {
         let (reclaimer, pinned) = (self.reclaimer()?, kind == Kind::Pinned);
-        let block = self.pools[kind as usize].take(len.max(room)).map_err(|failure| {
+        let block = take(&self.pools[kind as usize]).map_err(|failure| {
             let what = if pinned { "pinned bytes for" } else { "bytes on" };
             Error::from(failure)
                 .context(format_args!("cannot allocate {len} {what} {}", self.device))

@@ -85,6 +85,13 @@ pub(crate) fn is_pinned_at(address: u64) -> bool {
         .is_ok_and(|[memory_type]| memory_type == CUmemorytype::CU_MEMORYTYPE_HOST as u64)
 }
 
+/// Whether kernels of the current context reach a host buffer at its own address. Memory that a
+/// framework has registered may be pinned, and yet have no address on the device, or another.
+pub(crate) fn is_mapped(buffer: &Buffer) -> bool {
+    let there = attributes(address(buffer), [CU_POINTER_ATTRIBUTE_DEVICE_POINTER]);
+    there.is_ok_and(|[there]| there == address(buffer)) && is_pinned(buffer)
+}
+
 pub(crate) fn is_plain(buffer: &Buffer) -> bool {
     Allocation::at(address(buffer)).is_ok_and(|allocation| allocation.is_plain)
 }

@@ -96,7 +96,7 @@ impl Pool {
         block
     }
 
-    fn reuse_or_allocate(&self, len: usize) -> Result<Block, Failure> {
+    pub(crate) fn reuse_or_allocate(&self, len: usize) -> Result<Block, Failure> {
         let mut lists = self.lists.lock();
         if let Some(at) = lists.idle.iter().rposition(|(block, _)| block.len == len) {
             return Ok(lists.idle.remove(at).0);

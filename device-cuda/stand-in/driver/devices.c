@@ -116,7 +116,6 @@ int cuDeviceGetAttribute(int *result, int attribute, int device) {
     (void)device;
     switch (attribute) {
     case 11: *result = MAX_PITCH; return 0;
-    case 16: /* multiprocessors */ *result = 4; return 0;
     case 18: /* integrated */ *result = 0; return 0;
     case 41: /* unified addressing */
     case 116: /* GPUDirect RDMA */

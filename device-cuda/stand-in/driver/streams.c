@@ -270,6 +270,7 @@ int cuMemcpyBatchAsync(CUdeviceptr *dsts, CUdeviceptr *srcs, size_t *lens, size_
     CALL;
     REQUIRE(VALUE("version") >= 12080 && (uintptr_t)stream > 1, "an older driver, or the legacy stream");
     REQUIRE(count && attribute_count == 1 && !*firsts && *attributes == 1 && failed, "bad attributes");
+    REQUIRE(count <= 8192, "drivers have crashed on very long batches");
     /* A batch has no order. */
     while (count--) copy(__func__, stream, one_row(dsts[count], srcs[count], lens[count]), NULL, NULL);
     return 0;

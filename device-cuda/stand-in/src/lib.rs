@@ -11,6 +11,9 @@
 //! - `cuCtxSynchronize` on any thread invalidates a graph capture. So does an allocation, a free, a
 //!   query or a wait, unless its thread is in the relaxed mode.
 //! - Memory from `cuMemCreate` is exported piece by piece, and an importer's mapping outlives its release.
+//! - Loading a module waits for all the work on the device. A launch runs the kernel's own source,
+//!   and an access that is misaligned, or that a copy could not make, is a misuse. So is a batch of
+//!   more than 8,192 copies.
 //!
 //! ```
 //! let driver = cuda_stand_in::install();
@@ -32,12 +35,16 @@
 //! | `peer_access` | 1 | Whether the devices can reach each other |
 //! | `dma_buf` | 0 | Whether it exports "dma-bufs", which are plain files that no card takes |
 //! | `writes_ordering` | 0 | The attribute for a card's writes; below 100 they need a flush |
+//! | `no_jit` | 0 | While 1, it has no compiler for PTX |
+//! | `unmapped` | 0 | While 1, kernels cannot reach pinned memory |
 //! | `delay_us` | 300 | How late an idle stream starts |
-//! | `copy_us` | 0 | How much longer each copy takes |
+//! | `copy_us` | 0 | How much longer each copy or launch takes |
 //! | `fail:FUNCTION` | 0 | The status that this function returns |
 //! | `fault` | 0 | While set, copies do nothing, and waiting for one gives this status |
 //! | `calls:FUNCTION` | | How often it was called |
-//! | `live:KIND` | | Open `contexts`, `streams`, `events`, `allocations`, `reservations` and `mappings` of other processes' memory; `pinned` bytes; frees that are `waiting` |
+//! | `cast_elements`, `kernel_host_spans` | | The elements that kernels have cast, and the stretches of host memory that they have touched |
+//! | `last_blocks`, `last_priority` | | Of the last launch, and of the last stream that was given one |
+//! | `live:KIND` | | Open `contexts`, `streams`, `events`, `modules`, `allocations`, `reservations` and `mappings` of other processes' memory; `pinned` bytes; frees that are `waiting` |
 //!
 //! Set `TENSORLANE_CUDA_PEER_MEMORY=1` to have `device-cuda` offer its addresses to a network card.
 

@@ -43,8 +43,9 @@ fn calls_for(driver: &Driver, view: fn(&Tensor) -> Tensor) -> [i64; 4] {
 }
 
 #[test]
-fn a_thousand_pages_are_one_batch_and_strided_rows_one_2d_copy() {
+fn without_the_kernel_a_thousand_pages_are_one_batch_and_strided_rows_one_2d_copy() {
     let driver = Driver::new();
+    driver.set("no_jit", 1);
     assert_eq!(calls_for(&driver, pages), [0, 0, 1, 1]);
     assert_eq!(calls_for(&driver, columns), [0, 1, 0, 1]);
 }
@@ -52,6 +53,7 @@ fn a_thousand_pages_are_one_batch_and_strided_rows_one_2d_copy() {
 #[test]
 fn without_batches_or_2d_copies_the_pieces_are_queued_and_waited_for_once() {
     let driver = Driver::new();
+    driver.set("no_jit", 1);
     driver.set("fail:cuMemcpy2DAsync_v2", 1);
     assert_eq!(calls_for(&driver, columns), [0, 1, 1, 1]);
     driver.set("fail:cuMemcpyBatchAsync", 801);
@@ -99,9 +101,14 @@ fn each_direction_has_streams_of_its_own_chosen_by_the_index_modulo_their_number
 
 #[test]
 fn two_gpus_copy_by_peer_access_where_they_and_the_memory_have_it() {
-    let functions = ["cuCtxEnablePeerAccess", "cuMemcpyBatchAsync", "cuMemcpyPeerAsync"];
+    let functions = ["cuCtxEnablePeerAccess", "cuLaunchKernel", "cuMemcpyPeerAsync"];
+    // Short runs would go through the host where there is no peer access.
+    let pages = |pool: &Tensor| {
+        let pool = Tensor::strided(pool.buffer().clone(), DType::U8, &[20, 100 << 10], None, 0);
+        pool.unwrap().pages(0, (0..20).rev()).unwrap()
+    };
     for (peer_access, pooled, expected) in
-        [(1, 0, [1, 1, 0]), (1, 1, [1, 0, 1000]), (0, 0, [0, 0, 1000])]
+        [(1, 0, [1, 1, 0]), (1, 1, [1, 0, 20]), (0, 0, [0, 0, 20])]
     {
         let driver = Driver::new();
         driver.set("peer_access", peer_access);

@@ -1,13 +1,16 @@
 //! The real CUDA code on the stand-in driver: which calls it makes, in which order and context, and
 //! that it gives everything back. None of this is evidence about hardware.
 
+mod casts;
 mod copies;
 mod framework;
+mod gather;
 mod handles;
 mod ipc;
 mod memory;
 mod peer;
 mod pieces;
+mod short_runs;
 mod streams;
 
 use std::sync::{Mutex, MutexGuard, mpsc};

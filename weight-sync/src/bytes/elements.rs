@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use transport_core::{Bundle, DType, DeviceId, Region, Result, Tensor, Worker, transport::spread};
+use transport_core::{
+    Bundle, Code, DType, DeviceId, Region, Result, Tensor, Worker, transport::spread,
+};
 use twox_hash::XxHash3_128;
 
 use super::{cast::cast, width};
@@ -11,7 +13,7 @@ use super::{cast::cast, width};
 const BLOCK: usize = 8192;
 /// Elements that a thread casts before it yields.
 const STEP: usize = 64 * BLOCK;
-/// Elements that are cast at a time where either side is on a device.
+/// Elements that are cast at a time on the host for a device.
 const STAGED: usize = 4 * STEP;
 
 /// The 128-bit XXH3 of some bytes. It tells apart whatever differs by accident.
@@ -78,8 +80,30 @@ impl Elements {
         if self.dtype == dst.dtype {
             return worker.copy(self.region.clone(), dst.region.clone()).await;
         }
+        let mut at = 0;
+        while at < self.count() {
+            let [src, dst] = [self, dst].map(|it| it.slice(at..it.count()));
+            let count = src.count_on_first_device().min(dst.count_on_first_device());
+            src.slice(0..count).cast_anywhere(worker, &dst.slice(0..count)).await?;
+            at += count;
+        }
+        Ok(())
+    }
+
+    /// An element that lies on two counts too.
+    fn count_on_first_device(&self) -> usize {
+        self.region.first_device().map_or(0, |(_, len)| len.div_ceil(width(self.dtype)))
+    }
+
+    /// Casts on a device if either side is on one that can, and otherwise on the host.
+    async fn cast_anywhere(&self, worker: &Worker, dst: &Self) -> Result<()> {
         if self.is_on_host() && dst.is_on_host() {
             return self.cast_to(dst).await;
+        }
+        match worker.cast((self.region.clone(), self.dtype), (dst.region.clone(), dst.dtype)).await
+        {
+            Err(error) if error.code() == Code::Unimplemented => {}
+            done => return done,
         }
         for range in steps(self.count(), STAGED) {
             let (src, dst) = (self.slice(range.clone()).on_host(worker).await?, dst.slice(range));
