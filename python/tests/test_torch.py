@@ -28,6 +28,10 @@ def test_point_to_point_calls_and_collectives_work_under_torchrun(torchrun):
     assert torchrun(3, HERE / "ranks/point_to_point.py").split() == ["passed"] * 3
 
 
+def test_a_subgroup_takes_part_in_the_split_of_a_world_that_has_a_device_id(start):
+    assert start(sys.executable, HERE / "ranks/nccl_subgroups.py").finish(quiet=False) == "passed\n"
+
+
 @pytest.fixture(scope="module")
 def like_gloo(only_loopback):
     """One parent for all the cases, because importing torch takes longer than most of them."""

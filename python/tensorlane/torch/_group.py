@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import DebugLevel, PrefixStore, Store, get_debug_level
 from torch.distributed import distributed_c10d
 
+from . import _nccl
 from ._point_to_point import Dispatched, PointToPoint, is_lazy, is_wrapper
 from ._profiling import is_profiling
 from ._rendezvous import connect_ranks
@@ -39,6 +40,9 @@ class Group(dist.ProcessGroup):
         self._collectives = dist.ProcessGroup(store, rank, size)
         # The groups that do this one's work, and so need its name and its hooks.
         self._inner = [self._collectives]
+        # The backends take it from there. This group goes without: torch would split it for a
+        # `DeviceMesh`, into groups that are not of this class.
+        self._collectives.bound_device_id = _nccl.bound_device(options)
 
         gloo = self._add_collectives(options, None if isinstance(settings, Mapping) else settings)
         directory = connect_ranks(options, self.settings, lambda: gloo.barrier().wait())
@@ -69,12 +73,8 @@ class Group(dist.ProcessGroup):
         self._collectives._set_default_backend(kinds.GLOO)
         self._register_backend(torch.device("cpu"), kinds.GLOO, checked_gloo)
         if torch.cuda.is_available() and dist.is_nccl_available():
-            nccl_options = nccl_options or dist.ProcessGroupNCCL.Options()
-            nccl_options._timeout = options.timeout
-            nccl_options.global_ranks_in_group = options.global_ranks_in_group
-            nccl_options.group_name = options.group_id
             store = PrefixStore("nccl/", options.store)
-            nccl = dist.ProcessGroupNCCL(store, *place, nccl_options)
+            nccl = _nccl.create(store, options, nccl_options)
             self._register_backend(torch.device("cuda"), kinds.NCCL, _checked(nccl, store, options))
         elif torch.cuda.is_available():
             self._register_backend(torch.device("cuda"), kinds.GLOO, checked_gloo)
