@@ -15,6 +15,7 @@ from ._errors import InvalidArgument
 
 _CUDA_MEMORY = (2, 13)  # DLPack's device types: on the device, and managed
 _LEGACY_STREAM = 1
+NO_STREAM = -1
 # DLPack before 1.0 has no read-only flag, and these export their immutable arrays through it.
 _IMMUTABLE = {"jax", "jaxlib", "tensorflow"}
 _WIDE = {"int64", "uint64", "float64", "complex128"}
@@ -96,8 +97,9 @@ def export(array: Any, stream: int | None) -> tuple[object, int | None]:
         array = array.detach()
         if array.is_cuda:
             stream = stream or torch.cuda.current_stream(array.device).cuda_stream or _LEGACY_STREAM
+            # Told of a stream, PyTorch would have that wait for the current one.
             with torch.cuda.device(array.device):
-                return _capsule(array, stream=stream), stream
+                return _capsule(array, stream=NO_STREAM), stream
     if hasattr(array, "is_deleted") and array.is_deleted():
         raise BufferError("it has been deleted or donated")
     kind, ordinal = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (1, 0)

@@ -24,6 +24,12 @@ class Member:
     attributes: bytes | None = None
 
 
+def wait_for_gpus(tensors: list[Any]) -> None:
+    """Waits for every stream: a method does not say which ones made its result."""
+    for device in {it.device for it in tensors if is_torch(it) and it.is_cuda}:
+        sys.modules["torch"].cuda.synchronize(device)
+
+
 def flatten(tensors: list[Any]) -> tuple[list[Any], list[Member]]:
     """The arrays to publish, and a member for each tensor."""
     arrays: list[Any] = []
@@ -81,6 +87,9 @@ def unflatten(members: list[Member], arrays: list[Any], targets: list[Any] | Non
             tensor = targets[at]
             if _view_of(tensor) != _view_of(array):
                 _detached(tensor)[...] = _detached(array)
+                if is_torch(tensor) and tensor.is_cuda:
+                    # The other targets are ready on every stream.
+                    sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
         elif is_torch(array):
             # Ray keeps tensors by identity, so each must be an object of its own.
             tensor = array.detach().requires_grad_(member.requires_grad)

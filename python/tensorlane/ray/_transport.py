@@ -30,7 +30,7 @@ from .. import (
     Worker,
 )
 from .._directory import Directory
-from ._members import Member, destinations, flatten, is_torch, unflatten
+from ._members import Member, destinations, flatten, is_torch, unflatten, wait_for_gpus
 from ._registration import NAME, Registration
 from ._retries import save_sources, saved_sources
 
@@ -127,6 +127,7 @@ class Transport(rdt.TensorTransportManager):
         return True
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Source:
+        wait_for_gpus(rdt_object)
         with self._lock:
             worker = self.worker()
             # A retried task is asked again.

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .. import Cancelled, DeadlineExceeded, Error, Handle, Worker
+from .._frameworks import NO_STREAM
 from . import _background
 from ._profiling import Event
 
@@ -43,7 +44,10 @@ class Staging:
     def copy_to_tensor(self) -> None:
         values = self.buffer.neg() if self._neg else self.buffer
         values = values.conj_physical() if self._conj else values
-        delivery = self._worker.send(self._worker.name, self._name, values.view(self._shape))
+        # What was received is ready, and this thread's stream may be busy with anything.
+        stream = NO_STREAM if values is self.buffer else None
+        worker, values = self._worker, values.view(self._shape)
+        delivery = worker.send(worker.name, self._name, values, stream=stream)
         try:
             self._copy.wait()
         finally:
