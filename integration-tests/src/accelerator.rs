@@ -1,8 +1,8 @@
 //! What the cases with device memory need of a device, so that they run on any.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
-use tensorlane::{Builder, DeviceId, Tensor};
+use tensorlane::{Builder, DeviceId, Stream, Tensor};
 
 use crate::Backend;
 
@@ -29,7 +29,28 @@ pub trait Accelerator: Send + Sync {
 
     /// What the whole buffer of `tensor` holds right now, whatever is queued.
     fn download(&self, tensor: &Tensor) -> Tensor;
+
+    /// For a device whose streams run by themselves, and may be done before a transfer starts.
+    #[doc(hidden)]
+    fn gates(&self) -> Option<&dyn Gates> {
+        None
+    }
 }
+
+/// Holding a stream for as long as a case likes.
+#[doc(hidden)]
+pub trait Gates {
+    /// Like [`Accelerator::upload_later`], but the work starts only once the gate, which comes
+    /// with the tensor, is dropped.
+    fn upload_held(&self, tensor: Tensor, host: &Tensor, stream: u64) -> (Tensor, Box<dyn Any>);
+
+    /// The stream that has a transfer wait for nothing.
+    fn no_stream(&self) -> Stream;
+}
+
+/// What a case says if it has passed, but would have passed without waiting for a stream too.
+#[doc(hidden)]
+pub const CONTROL_SAW_NOTHING: &str = "the control saw no stale bytes";
 
 /// How values must travel from one process's device to the other's.
 #[derive(Clone, Copy, Debug)]

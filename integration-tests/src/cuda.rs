@@ -1,15 +1,16 @@
 //! CUDA as a framework uses it, straight through the driver: with real hardware or the stand-in.
 
 use std::{
+    any::Any,
     ffi::c_void,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, mpsc},
     time::Duration,
 };
 
 use cudarc::driver::sys::{self, CUcontext, CUresult, CUstream};
 use tensorlane::{Builder, Cuda, DType, DeviceId, Stream, Tensor};
 
-use crate::Accelerator;
+use crate::{Accelerator, Gates};
 
 /// How long the "kernel" before each upload runs.
 const LATE: Duration = Duration::from_millis(15);
@@ -224,6 +225,31 @@ impl Gpu {
         });
     }
 
+    /// `len` bytes of the framework's memory, with any contents.
+    pub fn empty(&self, len: usize) -> Tensor {
+        let (memory, base) = self.within(|| self.allocate(PADDING + len));
+        let (address, owner) = (base + PADDING as u64, Allocation(memory, self.context.clone()));
+        // SAFETY: the owner holds the memory and the streams.
+        let buffer = unsafe { Cuda::import(address as *mut u8, len, self.id(), true, owner) };
+        Tensor::from_buffer(buffer.unwrap(), DType::U8, &[len]).unwrap()
+    }
+
+    fn upload_after(
+        &self,
+        kernel: impl FnOnce() + Send + 'static,
+        tensor: Tensor,
+        host: &Tensor,
+        stream: u64,
+    ) -> Tensor {
+        // Before the kernel, which an allocation may wait for.
+        let (buffer, pinned) = (tensor.buffer(), self.pinned_copy(&host.read().unwrap()));
+        assert_eq!(buffer.len(), host.nbytes());
+        self.launch(self.stream(stream), kernel);
+        self.enqueue(buffer.address() as u64, pinned.0 as u64, buffer.len(), stream);
+        self.in_flight.lock().unwrap().push((stream, tensor.clone(), pinned));
+        tensor.with_stream(self.stream(stream))
+    }
+
     /// The bare driver's copy between two contiguous tensors, on a GPU or pinned, and a wait for it.
     pub fn copy(&self, src: &Tensor, dst: &Tensor) {
         assert!(src.nbytes() == dst.nbytes() && src.is_contiguous() && dst.is_contiguous());
@@ -279,23 +305,14 @@ impl Accelerator for Gpu {
     }
 
     fn blank(&self, len: usize) -> Tensor {
-        let (memory, base) = self.within(|| self.allocate(PADDING + len));
-        let (address, zeros) = (base + PADDING as u64, self.pinned_copy(&vec![0; len]));
-        self.enqueue(address, zeros.0 as u64, len, 0);
+        let (tensor, zeros) = (self.empty(len), self.pinned_copy(&vec![0; len]));
+        self.enqueue(tensor.address() as u64, zeros.0 as u64, len, 0);
         self.wait_for(0);
-        let owner = Allocation(memory, self.context.clone());
-        // SAFETY: the owner holds the memory and the streams.
-        let buffer = unsafe { Cuda::import(address as *mut u8, len, self.id(), true, owner) };
-        Tensor::from_buffer(buffer.unwrap(), DType::U8, &[len]).unwrap()
+        tensor
     }
 
     fn upload_later(&self, tensor: Tensor, host: &Tensor, stream: u64) -> Tensor {
-        let (buffer, pinned) = (tensor.buffer(), self.pinned_copy(&host.read().unwrap()));
-        assert_eq!(buffer.len(), host.nbytes());
-        self.launch(self.stream(stream), || std::thread::sleep(LATE));
-        self.enqueue(buffer.address() as u64, pinned.0 as u64, buffer.len(), stream);
-        self.in_flight.lock().unwrap().push((stream, tensor.clone(), pinned));
-        tensor.with_stream(self.stream(stream))
+        self.upload_after(|| std::thread::sleep(LATE), tensor, host, stream)
     }
 
     fn synchronize(&self, stream: u64) {
@@ -312,5 +329,20 @@ impl Accelerator for Gpu {
         // SAFETY: the copy has filled it.
         let bytes = unsafe { std::slice::from_raw_parts(pinned.0 as *const u8, buffer.len()) };
         Tensor::from_vec(&[bytes.len()], bytes.to_vec()).unwrap()
+    }
+
+    fn gates(&self) -> Option<&dyn Gates> {
+        Some(self)
+    }
+}
+
+impl Gates for Gpu {
+    fn upload_held(&self, tensor: Tensor, host: &Tensor, stream: u64) -> (Tensor, Box<dyn Any>) {
+        let (gate, opened) = mpsc::channel::<()>();
+        (self.upload_after(move || _ = opened.recv(), tensor, host, stream), Box::new(gate))
+    }
+
+    fn no_stream(&self) -> Stream {
+        Cuda::NO_STREAM
     }
 }

@@ -35,11 +35,14 @@ use std::{iter::repeat, process::ExitCode, sync::Arc, time::Duration};
 use libtest_mimic::{Arguments, Trial};
 use tensorlane::{Builder, transport::Transport};
 
-#[doc(hidden)]
-pub use self::side::is_second_process;
 pub use self::{
     accelerator::{Accelerator, DeviceRoute},
     runner::{Verdict, serve},
+};
+#[doc(hidden)]
+pub use self::{
+    accelerator::{CONTROL_SAW_NOTHING, Gates},
+    side::is_second_process,
 };
 
 /// Defines a `main` that runs every case on a transport. The expression makes one for each worker.

@@ -51,6 +51,14 @@ pub fn serve(backends: &[Backend]) {
 }
 
 impl Backend {
+    /// What starts a case, for a caller that watches it by itself.
+    #[doc(hidden)]
+    pub fn command(&self, name: &str) -> Command {
+        let mut command = this_program(&cases::find(name).expect("the case exists"), false);
+        command.env(CASE, format!("{}::{name}", self.label)).env("RUST_BACKTRACE", "0");
+        command
+    }
+
     /// Runs the case with this [name](crate::case_names). `main` must have called [`serve`].
     pub fn check(&self, name: &str) -> Verdict {
         let Some(case) = cases::find(name) else {
@@ -62,8 +70,7 @@ impl Backend {
         if let Some(why) = case.skip_reason(self) {
             return Verdict::Skipped(why);
         }
-        let mut command = this_program(&case, false);
-        command.env(CASE, format!("{}::{name}", self.label)).env("RUST_BACKTRACE", "0");
+        let mut command = self.command(name);
         let mut first =
             match command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
             {

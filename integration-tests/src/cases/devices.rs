@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tensorlane::{Attributes, Bundle, Code, DType, DeviceId, Index, Select, Tensor, block_on};
 
-use super::{Case, assert_fails, mutual, values::swap_into};
+use super::{Case, assert_fails, held_streams, mutual, values::swap_into};
 use crate::{
     DeviceRoute,
     data::{assert_pattern, assert_same, blank, bytes},
@@ -74,6 +74,7 @@ fn streams(side: &mut Side) {
         let received = receive.wait().unwrap().into_tensor().unwrap();
         assert_pattern(side.device.download(&received), len, at);
     }
+    held_streams::sends(side);
 }
 
 fn routes(side: &mut Side) {
@@ -207,6 +208,7 @@ fn fetched(side: &mut Side) {
     assert!(fetched.to_vec::<u8>().unwrap() == expected.to_vec::<u8>().unwrap());
     side.barrier("fetched");
     publication.withdraw(None).wait().unwrap();
+    held_streams::fetches(side);
 }
 
 fn cancelled(side: &mut Side) {

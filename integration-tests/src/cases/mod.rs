@@ -5,6 +5,7 @@ mod conduct;
 mod delivery;
 mod devices;
 mod fetching;
+mod held_streams;
 mod host;
 mod load;
 mod losing_peers;
