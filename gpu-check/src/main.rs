@@ -1,128 +1,96 @@
-//! `tensorlane-gpu-check`: the kit's device cases and a benchmark, on this machine's GPUs.
+//! `tensorlane-gpu-check`: tests and a benchmark on this machine's GPUs, within a time budget.
+//!
+//! This process never loads the driver. It runs each step in another, and reads what that prints.
 
 mod bench;
+mod plan;
+mod process;
+mod report;
+mod schedule;
+mod survey;
 
-use std::process::ExitCode;
+use std::{io, path::PathBuf, process::ExitCode, time::Duration};
 
-use clap::Parser;
-use integration_tests::{
-    Backend, DeviceRoute, Verdict,
-    cuda::{Allocator, Gpu},
-};
-use tensorlane::{Cuda, HandleKind};
+use clap::{Parser, value_parser};
 
-/// Runs tensorlane's tests of device memory on CUDA, over every transport that works here, and
-/// measures its copies beside the bare driver's.
+use self::{plan::Plan, report::Report, survey::Survey};
+
+const STATUSES: &str = "\
+Exit status, of which the first that applies is given:
+  2  wrong usage, or the report cannot be written
+  3  there is no GPU
+  1  a step failed
+  5  a step crashed
+  6  a step hung
+  7  a control saw no stale bytes, so a test of stream order has shown nothing
+  8  a step was not reached, or cannot run here
+  4  a goal of the benchmark was missed
+  0  none of these";
+
+/// Tests tensorlane on this machine's GPUs, from Rust and under PyTorch, and measures its copies
+/// beside the bare driver's.
 ///
-/// Exit status: 0 all passed, 1 a test failed, 2 wrong usage, 3 no GPU, 4 a speed goal was missed.
+/// The parts are core, torch, bench and variants, and a step's name begins with its part's.
 #[derive(Parser)]
-#[command(name = "tensorlane-gpu-check", version)]
+#[command(name = "tensorlane-gpu-check", version, after_help = STATUSES)]
 struct Arguments {
-    /// Run only the tests whose names hold this
-    #[arg(long, value_name = "TEXT", default_value = "")]
-    only: String,
-    /// The size of each copy in the benchmark
-    #[arg(long, value_name = "MIB", default_value_t = 2048, value_parser = clap::value_parser!(u32).range(1..))]
+    /// Run only the steps whose names hold this; for those under PyTorch, begin with "torch"
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
+    /// Leave out the steps whose names hold this
+    #[arg(long, value_name = "TEXT")]
+    skip: Vec<String>,
+    /// The time for the whole run
+    #[arg(long, value_name = "SECONDS", default_value = "560", value_parser = seconds)]
+    budget: Duration,
+    /// The time after which a step has hung [default: 30 to 120, by its kind]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    limit: Option<Duration>,
+    /// Where the report is written, anew before each step
+    #[arg(long, value_name = "FILE", default_value = "gpu-check-report.md")]
+    report: PathBuf,
+    /// The size of each contiguous copy in the benchmark
+    #[arg(long, value_name = "MIB", default_value_t = 2048, value_parser = value_parser!(u32).range(1..))]
     mib: u32,
+    /// The number of pages in each paged copy in the benchmark
+    #[arg(long, value_name = "COUNT", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..))]
+    pages: u32,
+    /// A Python that has PyTorch
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    python: PathBuf,
+    /// The folder with the wheel and the PyTorch script [default: this program's]
+    #[arg(long, value_name = "FOLDER")]
+    files: Option<PathBuf>,
 }
 
-/// Another way in which a framework uses its GPU.
-type Variant = fn(Gpu) -> Gpu;
+fn seconds(text: &str) -> Result<Duration, String> {
+    let time = text.parse().ok().and_then(|it| Duration::try_from_secs_f32(it).ok());
+    time.filter(|it| !it.is_zero() && it.as_secs() < 1_000_000)
+        .ok_or_else(|| "it must be a number above 0 and below a million".to_owned())
+}
 
-const VARIANTS: [(&str, Variant); 4] = [
-    ("async_memory", |gpu| gpu.with_allocator(Allocator::Async)),
-    ("mapped_memory", |gpu| gpu.with_allocator(Allocator::Mapped)),
-    ("legacy_stream", |gpu| gpu.with_default_stream(Cuda::LEGACY_STREAM)),
-    ("per_thread_stream", |gpu| gpu.with_default_stream(Cuda::PER_THREAD_STREAM)),
-];
-
-/// A backend for each transport that is usable here, and why each other one is not.
-fn backends(cuda: &Cuda) -> (Vec<(String, Backend)>, Vec<String>) {
-    let (gpus, builder) = (cuda.devices(), tensorlane::worker("check"));
-    let (mut backends, mut left_out) = (Vec::new(), Vec::new());
-    for transport in builder.known_transports().expect("the name is valid") {
-        let name = transport.name();
-        if let Err(why) = transport.probe() {
-            left_out.push(format!("{name}: {}", why.message()));
-            continue;
-        }
-        let direct = match name {
-            "shm" => gpus[0].exports(HandleKind::Ipc).is_ok(),
-            _ => transport.reaches(&*gpus[0]).is_ok(),
-        };
-        let mut add = |label: String, other: i32, route, variant: Variant| {
-            let backend = Backend::new(&label, name, |builder| builder);
-            let gpu = move |second| variant(Gpu::new(if second { other } else { 0 }));
-            backends.push((label, backend.on_accelerator(gpu, route)));
-        };
-        add(
-            name.to_owned(),
-            0,
-            if direct { DeviceRoute::Direct } else { DeviceRoute::Any },
-            |gpu| gpu,
-        );
-        if direct && gpus.len() > 1 {
-            add(format!("{name}_two_gpus"), 1, DeviceRoute::Any, |gpu| gpu);
-        }
-        // TCP stands for all the transports that stage.
-        for (label, variant) in VARIANTS.into_iter().filter(|_| direct || name == "tcp") {
-            add(format!("{name}_{label}"), 0, DeviceRoute::Any, variant);
-        }
-        if let Err(why) = transport.reaches(&*gpus[0]) {
-            left_out.push(format!("{name} without staging: {}", why.message()));
-        }
+fn check(arguments: &Arguments) -> io::Result<u8> {
+    let (scratch, mut report) = (tempfile::tempdir()?, Report::new(&arguments.report));
+    let plan = Plan { arguments, scratch: scratch.path() };
+    let mut step = plan.survey();
+    report.save(Some(&step.name), &[])?;
+    let ended = process::run(&mut step.command, step.limit.min(arguments.budget));
+    if let process::Outcome::CannotRun(why) = &ended.outcome {
+        let verdict = format!("There is no GPU here, so nothing was checked. {why}.");
+        eprintln!("{verdict}");
+        return std::fs::write(&arguments.report, verdict + "\n").map(|()| 3);
     }
-    if gpus.len() == 1 {
-        left_out.push("copies between two GPUs: there is only one".to_owned());
-    }
-    (backends, left_out)
+    let survey = Survey::read(&ended);
+    report.add(&step.name, ended);
+    schedule::run(&plan, plan.steps(&survey), &mut report)
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let cuda = match Cuda::load() {
-        Ok(cuda) => cuda,
-        Err(why) => {
-            eprintln!("There is no GPU here, so nothing was checked. {}.", why.message());
-            return ExitCode::from(3);
-        }
-    };
-    let (backends, left_out) = backends(&cuda);
-    integration_tests::serve(&Vec::from_iter(backends.iter().map(|(_, it)| it.clone())));
-    let len = (arguments.mib as usize) << 20;
-    bench::serve(len);
-
-    for id in cuda.devices().iter().map(|gpu| gpu.id()) {
-        println!("{id}: {}", cuda.describe(&id).unwrap_or_else(|why| why.to_string()));
-    }
-    let (mut passed, mut failed) = (0, 0);
-    for (label, backend) in &backends {
-        for case in backend.case_names() {
-            let name = format!("{label}::{case}");
-            match name.contains(&arguments.only).then(|| backend.check(case)) {
-                None => {}
-                Some(Verdict::Passed) => {
-                    passed += 1;
-                    println!("ok      {name}");
-                }
-                Some(Verdict::Failed(why) | Verdict::Skipped(why)) => {
-                    failed += 1;
-                    println!("FAILED  {name}\n{why}");
-                }
-            }
-        }
-    }
-    left_out.iter().for_each(|what| println!("not checked: {what}"));
-    println!("{passed} passed, {failed} failed\n");
-    if failed > 0 || passed == 0 {
-        return ExitCode::FAILURE;
-    }
-    match bench::run(&cuda, len) {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::from(4),
-        Err(error) => {
-            eprintln!("the benchmark failed: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    survey::serve();
+    bench::serve(&arguments);
+    ExitCode::from(check(&arguments).unwrap_or_else(|cause| {
+        eprintln!("cannot write {} or a temporary file: {cause}", arguments.report.display());
+        2
+    }))
 }
