@@ -101,7 +101,9 @@ void drain(Context *context) {
 int cuStreamCreate(Stream **stream, unsigned flags) {
     CALL;
     REQUIRE(flags == 1, "a blocking stream would wait for all work on the legacy one");
-    *stream = new_stream(CURRENT);
+    static Stream *latest[MAX_DEVICES];
+    Stream **shared = &latest[CURRENT->device];
+    *stream = *shared = VALUE("one_queue") && *shared ? *shared : new_stream(CURRENT);
     CURRENT->objects++, LIVE("streams")++;
     return 0;
 }
@@ -109,7 +111,7 @@ int cuStreamCreate(Stream **stream, unsigned flags) {
 int cuStreamDestroy_v2(Stream *stream) {
     CALL;
     REQUIRE(resolve(__func__, stream) == stream, "it is a default stream");
-    stream->destroyed = true;
+    stream->destroyed = !VALUE("one_queue");
     stream->context->objects--, LIVE("streams")--;
     return 0;
 }

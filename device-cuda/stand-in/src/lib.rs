@@ -38,6 +38,7 @@
 //! | `no_jit` | 0 | While 1, it has no compiler for PTX |
 //! | `unmapped` | 0 | While 1, kernels cannot reach pinned memory |
 //! | `delay_us` | 300 | How late an idle stream starts |
+//! | `one_queue` | 0 | If 1 from the start, all the streams that are made on a device are one |
 //! | `copy_us` | 0 | How much longer each copy or launch takes |
 //! | `fail:FUNCTION` | 0 | The status that this function returns |
 //! | `fault` | 0 | While set, copies do nothing, and waiting for one gives this status |
