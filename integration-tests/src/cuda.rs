@@ -190,6 +190,8 @@ impl Gpu {
             kind.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
             kind.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
             kind.location.id = self.context.ordinal;
+            kind.requestedHandleTypes =
+                sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
             let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
             let piece = output(|it| sys::cuMemGetAllocationGranularity(it, &raw const kind, least));
             let len = len.next_multiple_of(piece);
