@@ -50,7 +50,10 @@ fn check(stand_in: &str, cases: &str, arguments: &str) -> Check {
     assert!(write.current_dir(&folder).status().unwrap().success());
     fs::set_permissions(path("python"), fs::Permissions::from_mode(0o755)).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_tensorlane-gpu-check"));
-    command.env("LD_LIBRARY_PATH", cuda_stand_in::DIRECTORY).env("CASES", cases);
+    // In the place of the toolkit's stub: a driver that nothing has started.
+    fs::copy(format!("{}/libcuda.so.1", cuda_stand_in::DIRECTORY), path("libcuda.so")).unwrap();
+    let libraries = format!("{}:{}", folder.path().display(), cuda_stand_in::DIRECTORY);
+    command.env("LD_LIBRARY_PATH", libraries).env("CASES", cases);
     command.env("CUDA_STAND_IN", format!("devices=1,{stand_in}")).env("TMPDIR", folder.path());
     command.args("--mib 4 --pages 24 --files .".split(' ')).args(arguments.split_whitespace());
     if !arguments.contains("--python") {

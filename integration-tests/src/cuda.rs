@@ -7,10 +7,12 @@ use std::{
     time::Duration,
 };
 
-use cudarc::driver::sys::{self, CUcontext, CUresult, CUstream};
 use tensorlane::{Builder, Cuda, DType, DeviceId, Stream, Tensor};
 
-use crate::{Accelerator, Gates};
+use crate::{
+    Accelerator, Gates,
+    cuda_driver::{self as sys, CUcontext, CUresult, CUstream},
+};
 
 /// How long the "kernel" before each upload runs.
 const LATE: Duration = Duration::from_millis(15);

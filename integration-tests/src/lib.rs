@@ -14,6 +14,8 @@ mod cases;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_driver;
 #[doc(hidden)]
 pub mod data;
 #[doc(hidden)]
