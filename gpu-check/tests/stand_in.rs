@@ -112,6 +112,9 @@ fn the_benchmark_has_each_page_size_each_way_and_by_ipc() {
             assert!(row.is_some_and(|it| it.contains(&format!("% | {goal}"))), "{}", run.printed);
         }
     }
+    for (way, memory) in ["Host to GPU", "GPU to host"].iter().cycle().zip(&pages) {
+        run.says(MEASURED, &[&format!("| {way}, contiguous on the host | {memory} |")]);
+    }
     assert_eq!(run.status == 4, run.report.contains("MISSED"));
 }
 

@@ -31,7 +31,7 @@ impl Shape {
 
     pub(super) fn view(self, pool: &Tensor, order: &Order) -> Result<Tensor> {
         let rows = Tensor::from_buffer(pool.buffer().clone(), DType::U8, &[self.count, self.page])?;
-        if self.count == 1 { Ok(rows) } else { rows.pages(0, order.iter().copied()) }
+        if order.is_sorted() { Ok(rows) } else { rows.pages(0, order.iter().copied()) }
     }
 }
 
