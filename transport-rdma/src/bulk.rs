@@ -1,176 +1,245 @@
-//! Large values: exposing memory over the rails, and reading or writing what the peer exposed.
+//! Large values: which memory goes as it is, how it is offered, and how an offer is taken up.
 
 use std::{
     collections::HashMap,
-    ops::Range,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use futures::future::{select_all, try_join_all};
-use tokio::sync::{Semaphore, oneshot};
+use parking_lot::Mutex;
 use transport_core::{
-    Buffer, Code, Device, DeviceId, Error, Region, Result, async_trait,
+    Buffer, Code, Device, Error, Region, Result, async_trait,
     transport::{Direction, Exposure, MemoryManager, Pushed},
 };
 
 use crate::{
-    card::Location,
-    descriptor::{Descriptor, Extent, Share},
-    pins::{Held, Pinner, Pins, addresses, hull},
-    rail::{RELEASED, Rail},
-    registration::Registration,
-    verbs::Window,
+    broken,
+    control::{Action, Control, Message},
+    descriptor::{Access, Offer},
+    exposure::{Exposed, Listing, Table, flush},
+    openings::{Openings, Origin, no_write_windows},
+    pins::{Purpose, stripes_of},
+    rails::stripes,
 };
 
 /// A card takes about as long for a request as for this many bytes, so shorter runs are packed.
 const MIN_RUN: usize = 1 << 10;
-/// No rail gets less of an exposure than this.
-const MIN_STRIPE: usize = 128 << 10;
-/// Windows that a link has bound at once. More exposures wait.
-pub(crate) const MAX_WINDOWS: usize = 1 << 14;
+/// Memory that is used once is copied if it comes in smaller buffers than this, and not registered.
+const MIN_SINGLE_USE: usize = 256 << 10;
+/// A destination with more runs than this, of a shorter mean length than that, is scattered.
+const SCATTERED: (usize, usize) = (16, 256 << 10);
 
 pub(crate) struct Bulk {
-    pub(crate) rails: Vec<Arc<Rail>>,
-    pub(crate) pinner: Pinner,
-    pub(crate) windows: Arc<Semaphore>,
-    pub(crate) tickets: AtomicU64,
+    openings: Arc<Openings>,
+    direction: Direction,
+    exposures: Table,
+    /// The peer's ports that a rail may end at.
+    peer_ports: Vec<u8>,
+    /// Those that it last called for.
+    wanted: Mutex<Option<Vec<u8>>>,
+    /// How many ports were nearest to the peer's memory in the last transfer.
+    peer_width: AtomicUsize,
 }
 
-/// For each rail, the ranges that get a key each.
-type Spans = Vec<Vec<(Registration, Range<usize>)>>;
-
 impl Bulk {
-    fn device(&self, id: &DeviceId) -> Option<&Arc<dyn Device>> {
-        self.pinner.devices.iter().find(|device| device.id() == *id)
+    pub(crate) fn start(openings: Openings, direction: Direction) -> Arc<Self> {
+        let (rails, (exposures, wanted)) = (openings.rails.clone(), Default::default());
+        let (openings, peer_ports) = (Arc::new(openings), rails.peer_ports());
+        let peer_width = AtomicUsize::new(1);
+        let this =
+            Arc::new(Self { openings, direction, exposures, peer_ports, wanted, peer_width });
+        if let Some(control) = rails.control.clone() {
+            let (this, failure) = (this.clone(), rails.maker.failure.clone());
+            rails.maker.runtime.spawn(async move {
+                tokio::select! {
+                    Err(why) = this.listen(&control) => failure.set(broken(why)),
+                    why = failure.wait() => why,
+                };
+            });
+        }
+        this
     }
 
-    fn device_of(&self, region: &Region) -> Option<Arc<dyn Device>> {
-        self.device(region.first_device().filter(|_| !region.is_host())?.0).cloned()
-    }
-
-    /// The rails for an exposure: those nearest to its memory, as many as its size is worth.
-    fn rails_for(&self, region: &Region, ticket: u32) -> Vec<usize> {
-        let location = match (self.device_of(region), region.runs().next()) {
-            _ if self.rails.len() == 1 => return vec![0],
-            (Some(device), _) => device.pci_address().map(|it| Location::of_pci(&it)),
-            (None, first) => first.map(|run| Location::of_host_memory(run.address().addr())),
-        };
-        let mut near =
-            location.unwrap_or_default().nearest(self.rails.iter().map(|it| &it.card.location));
-        let first = ticket as usize % near.len();
-        near.rotate_left(first);
-        near.truncate((region.len() / MIN_STRIPE).max(1));
-        near
-    }
-
-    /// Cuts `region` into extents, each with the index of its span in place of its key. A
-    /// destination's spans are exactly its runs. A source's runs in one buffer share a span.
-    fn lay_out(&self, region: &Region, pins: &Pins, ticket: u32) -> (Vec<Extent>, Spans) {
-        let (rails, mut spans) =
-            (self.rails_for(region, ticket), vec![Vec::new(); self.rails.len()]);
-        let stripe = region.len().div_ceil(rails.len()).next_multiple_of(4096);
-        let (mut extents, mut shared) = (Vec::new(), HashMap::new());
-        for ((_, part), rail) in region.chunks(stripe).zip(rails) {
-            for run in part.runs() {
-                let (registration, mut rest) = (&pins.of_buffer(run.buffer)[rail], addresses(&run));
-                while !rest.is_empty() {
-                    let cell = rest.start / Window::MAX_LEN;
-                    let piece = rest.start..rest.end.min((cell + 1) * Window::MAX_LEN);
-                    let spans: &mut Vec<(_, Range<usize>)> = &mut spans[rail];
-                    let at = match region.is_writable() {
-                        true => spans.len(),
-                        false => *shared
-                            .entry((Arc::as_ptr(registration), rail, cell))
-                            .or_insert(spans.len()),
-                    };
-                    match spans.get_mut(at) {
-                        Some((_, span)) => *span = hull(span, &piece),
-                        None => spans.push((registration.clone(), piece.clone())),
+    async fn listen(&self, control: &Arc<Control>) -> Result<()> {
+        let find = |id| self.exposures.lock().get(&id).cloned();
+        loop {
+            match control.recv().await? {
+                Message::Rail([there, here], status) => {
+                    self.openings.rails.on_step([here, there], status)?;
+                }
+                Message::Reply(id, reply) => control.on_reply(id, reply),
+                Message::Done { id, exposure } => {
+                    find(exposure).iter().for_each(|it| it.on_done(id))
+                }
+                Message::Call { id, exposure, range, action } => {
+                    if let Action::Open(ports) = &action {
+                        self.note_ports(ports)?;
+                        *self.wanted.lock() = Some(ports.clone());
                     }
-                    let (address, len) = (piece.start as u64, piece.len() as u32);
-                    extents.push(Extent { rail: rail as u8, address, key: at as u32, len });
-                    rest.start = piece.end;
+                    if let Some(exposure) = find(exposure) {
+                        let link = (self.openings.clone(), control.clone());
+                        exposure.on_call(link, (id, range, action))?;
+                    }
                 }
             }
         }
-        (extents, spans)
     }
 
-    async fn transfer(&self, descriptor: &[u8], offset: usize, region: Region) -> Result<()> {
-        let (descriptor, writes) =
-            (Descriptor::parse(descriptor, self.rails.len())?, !region.is_writable());
-        let pins = self.pinner.pin(&region, true).await?;
-        let runs =
-            region.runs().map(|run| (pins.of_buffer(run.buffer), addresses(&run).start, run.len));
-        let limits = Vec::from_iter(self.rails.iter().map(|rail| rail.limits));
-        let shares = descriptor.requests(
-            (offset, writes),
-            runs,
-            &limits,
-            |by_rail, rail, address, len| by_rail[rail].segment(address, len),
-        )?;
-        let held = Held::new(region, pins, None);
-        let (ticket, held) = (descriptor.ticket, &held);
-        let shares = self.rails.iter().zip(shares).filter(|(_, share)| share.bytes > 0);
-        let run = shares.map(|(rail, Share { requests, bytes, total })| async move {
-            let count = requests.len() as u64;
-            // SAFETY: the segments are the region's runs, and it is read into only if writable.
-            unsafe { rail.run(ticket, requests, writes.then_some(total), Some(held.clone())) }
-                .await?;
-            let stats = &mut *rail.card.stats.lock();
-            *if writes { &mut stats.bytes_written } else { &mut stats.bytes_read } += bytes as u64;
-            stats.work_requests += count;
-            Ok(())
-        });
-        try_join_all(Vec::from_iter(run)).await.map(drop)
+    /// The peer says that these ports are nearest to its memory.
+    fn note_ports(&self, ports: &[u8]) -> Result<()> {
+        let are_known = ports.iter().all(|port| self.peer_ports.contains(port));
+        if !are_known || !(1..=self.peer_ports.len()).contains(&ports.len()) {
+            return Err(Error::protocol("it names RDMA ports that it has not offered"));
+        }
+        self.peer_width.store(ports.len(), Relaxed);
+        Ok(())
     }
+
+    fn control(&self) -> Result<&Control> {
+        let control = self.openings.rails.control.as_deref();
+        control.ok_or_else(|| Error::protocol("it awaits a call on a link that has none"))
+    }
+
+    /// Whether either side reads on this link.
+    fn reads(&self) -> bool {
+        self.openings.rails.maker.directions.contains(&Direction::Pull)
+    }
+
+    fn device_of(&self, region: &Region) -> Option<Arc<dyn Device>> {
+        self.openings.pinner.device_of(region.runs().next()?.buffer).cloned()
+    }
+
+    /// The mode, the rails, and what the peer can reach here.
+    pub(crate) fn describe(&self) -> String {
+        let Openings { rails, pinner, .. } = &*self.openings;
+        let mode = if self.direction == Direction::Push { "push" } else { "pull" };
+        let without = rails.usable_cards().into_iter().find(|card| !card.nic.has_windows);
+        let without = without.map(|card| format!("{} has no memory windows", card.nic.name));
+        let exposed = match without.as_ref().or(pinner.lacks_windows.get()) {
+            Some(why) => format!("peers can read whole registrations here, as {why}"),
+            None => "the peer reaches only the range of each transfer here".into(),
+        };
+        format!("{mode} over {}; {exposed}", rails.describe())
+    }
+
+    /// Moves `region` to or from the bytes of the peer's exposure that start at `offset`.
+    async fn take_up(&self, offer: &[u8], offset: usize, region: Region) -> Result<()> {
+        let Offer { ports: theirs, access } = Offer::parse(offer)?;
+        self.note_ports(&theirs)?;
+        let (range, writes) = (offset..offset.saturating_add(region.len()), !region.is_writable());
+        match access {
+            Access::Open(descriptor) => self.openings.transfer(&descriptor, offset, region).await,
+            Access::OnCall { exposure, guess } => {
+                let ours = self.openings.nearest(&region);
+                if let Some((ports, descriptor)) = guess
+                    && ports == ours
+                    && (!writes || range == (0..descriptor.len()))
+                {
+                    return self.openings.transfer(&descriptor, offset, region).await;
+                }
+                let control = self.control()?;
+                let (id, descriptor) = control.call(exposure, range, Action::Open(ours)).await?;
+                let descriptor = descriptor.ok_or_else(|| Error::protocol("it opened nothing"))?;
+                self.openings.transfer(&descriptor, 0, region).await?;
+                if !writes {
+                    control.send(Message::Done { id, exposure });
+                }
+                Ok(())
+            }
+            Access::Reads { exposure } if writes && self.reads() => {
+                let control = self.control()?;
+                let (mut opening, source) =
+                    self.openings.open(region, &theirs, Origin::Call).await?;
+                control.call(exposure, range, Action::Read(source)).await?;
+                opening.is_unused = true;
+                self.openings.rails.check()
+            }
+            Access::Reads { .. } => Err(Error::protocol("it wants to read what it may not")),
+        }
+    }
+}
+
+/// The buffers of `region` that are `chosen`: how many there are, and their bytes.
+fn buffers_of(region: &Region, chosen: impl Fn(&Buffer) -> bool) -> (usize, usize) {
+    let buffers = region.runs().map(|run| run.buffer).filter(|buffer| chosen(buffer));
+    let lens = HashMap::<_, _>::from_iter(buffers.map(|it| (it.address().addr(), it.len())));
+    (lens.len(), lens.values().sum())
+}
+
+/// A card waits after each window that it binds or invalidates. A destination takes one for each
+/// run, and a source one for each buffer.
+fn is_scattered(destination: &Region) -> bool {
+    let runs = destination.runs().count();
+    runs > SCATTERED.0
+        && destination.len() / runs < SCATTERED.1
+        && runs > 2 * buffers_of(destination, |_| true).0
 }
 
 #[async_trait]
 impl MemoryManager for Bulk {
     fn direction(&self) -> Direction {
-        self.pinner.direction
+        self.direction
     }
 
     fn max_runs(&self) -> usize {
-        // Each run of a destination takes a window.
-        if self.direction() == Direction::Push { 256 } else { 1024 }
+        // Each run of a destination that is written takes a window.
+        if self.reads() { 1024 } else { 256 }
     }
 
     fn max_staged(&self) -> usize {
-        // A quarter of the limit, for the sixteen slots that a worker stages through, on every rail.
-        let each =
-            self.pinner.registrar.locked_memory_limit().map(|limit| limit / 64 / self.rails.len());
-        each.map_or(usize::MAX, |each| (each & !4095).max(4096))
+        // A quarter of the limit, for the sixteen slots that a worker stages through.
+        let limit = self.openings.pinner.registrar.locked_memory_limit();
+        limit.map_or(usize::MAX, |limit| (limit / 64) & !4095)
     }
 
     fn exposes_ahead(&self) -> bool {
-        self.direction() == Direction::Push
+        self.direction == Direction::Push
     }
 
     async fn failure(&self) -> Error {
-        select_all(self.rails.iter().map(|rail| Box::pin(rail.failure.wait()))).await.0
+        self.openings.rails.maker.failure.wait().await
     }
 
-    fn register(&self, buffer: &Buffer) -> Result<()> {
-        if buffer.is_empty() { Ok(()) } else { self.pinner.pin_pool(buffer) }
+    fn register(&self, pool: &Buffer) -> Result<()> {
+        let Openings { rails, pinner, .. } = &*self.openings;
+        if pool.is_empty() {
+            return Ok(());
+        }
+        let ports = rails.nearest(pool, pinner.device_of(pool));
+        ports.into_iter().take(stripes(pool.len(), self.peer_ports.len())).try_for_each(|port| {
+            pinner.pin_pool(
+                pool,
+                &rails.cards[usize::from(port)],
+                self.direction == Direction::Pull,
+            )
+        })
     }
 
     async fn admit(&self, region: &Region) -> Result<()> {
-        let refuse = |why: &str| Err(Error::new(Code::FailedPrecondition, why));
+        let refuse = |why: &str| Error::new(Code::FailedPrecondition, why);
         if region.mean_run_len() < MIN_RUN
             && region.runs().nth(region.len() / MIN_RUN + 16).is_some()
         {
-            return refuse("its runs are so short that packing them is faster");
+            return Err(refuse("its runs are so short that packing them is faster"));
         }
-        let pins = self.pinner.pin(region, false).await?;
-        let peer_writes = self.direction() == Direction::Push && region.is_writable();
-        if peer_writes && !pins.all().all(|registration| registration.access.windows) {
-            return refuse("a dma-buf cannot be opened to just one transfer's writes")
-                .map_err(|error: Error| error.with_remedy("use the pull mode"));
+        let (single_use, bytes) = buffers_of(region, Buffer::is_single_use);
+        if bytes.max(region.len()) < single_use * MIN_SINGLE_USE {
+            let error =
+                refuse("it is so small that a copy is faster than registering it each time");
+            return Err(error.with_remedy("register its memory once, with `register`"));
+        }
+        // The stripes that it will have, unless the peer's memory is near more ports than last time.
+        let ports = self.openings.nearest(region);
+        let count = stripes(region.len(), ports.len().min(self.peer_width.load(Relaxed)));
+        let cards = ports.iter().map(|port| self.openings.rails.cards[usize::from(*port)].clone());
+        let peer_reads = self.direction == Direction::Pull && !region.is_writable();
+        let on_cards = stripes_of(region, count).zip(cards).collect();
+        let pins =
+            self.openings.pinner.pin(on_cards, Purpose { peer_reads, is_forced: false }).await?;
+        if self.direction == Direction::Push && region.is_writable() && !pins.have_windows() {
+            return Err(no_write_windows());
         }
         // So that nothing is evicted before the transfer is over.
         let over = region.cancelled();
@@ -182,94 +251,45 @@ impl MemoryManager for Bulk {
     }
 
     async fn expose(&self, region: Region) -> Result<Box<dyn Exposure>> {
-        let ticket =
-            u32::try_from(self.tickets.fetch_add(1, Relaxed) + 1).ok().filter(|it| *it < RELEASED);
-        let ticket = ticket.ok_or_else(|| Error::unavailable("the link has run out of tickets"))?;
-        let pins = self.pinner.pin(&region, true).await?;
-        let (mut extents, spans) = self.lay_out(&region, &pins, ticket);
-        let windows =
-            |spans: &Vec<(Registration, _)>| spans.iter().filter(|it| it.0.access.windows).count();
-        let count = spans.iter().map(windows).sum::<usize>().min(MAX_WINDOWS);
-        let permit = self.windows.clone().acquire_many_owned(count as u32).await;
-        let device = self.device_of(&region);
-        let held = Held::new(region, pins, permit.ok());
-
-        let mut open =
-            Exposed { descriptor: Vec::new(), ticket, rails: Vec::new(), device, done: false };
-        let mut binding = Vec::new();
-        for (at, (rail, spans)) in
-            self.rails.iter().zip(&spans).enumerate().filter(|it| !it.1.1.is_empty())
-        {
-            while rail.allocate_windows(windows(spans))? {
-                tokio::task::yield_now().await;
+        let (openings, device) = (self.openings.clone(), self.device_of(&region));
+        let (ports, mut opening, mut listing) = (openings.nearest(&region), None, None);
+        let mut list = || {
+            let id = openings.ticket()?;
+            listing = Some(Listing::new(&self.exposures, id, region.clone()));
+            Ok::<_, Error>(id)
+        };
+        let access = if region.is_writable() && self.reads() && is_scattered(&region) {
+            Access::Reads { exposure: list()? }
+        } else if self.peer_ports.len() == 1 {
+            let (opened, descriptor) =
+                openings.open(region, &self.peer_ports, Origin::Exposure).await?;
+            opening = Some(opened);
+            Access::Open(descriptor)
+        } else {
+            let (wanted, mut guess) = (self.wanted.lock().clone(), None);
+            if let Some(wanted) = wanted
+                && openings.rails.has_tried([&ports, &wanted], region.len())
+            {
+                let (opened, descriptor) =
+                    openings.open(region.clone(), &wanted, Origin::Exposure).await?;
+                (opening, guess) = (Some(opened), Some((wanted, descriptor)));
             }
-            let (keys, [bound, landed]) = rail.open(ticket, spans, &held)?;
-            open.rails.push((rail.clone(), Some(landed)));
-            binding.push(rail.outcome(bound));
-            for extent in extents.iter_mut().filter(|extent| usize::from(extent.rail) == at) {
-                extent.key = keys[extent.key as usize];
-            }
-        }
-        try_join_all(binding).await?;
-        open.descriptor =
-            postcard::to_stdvec(&Descriptor { ticket, extents }).map_err(Error::protocol)?;
-        Ok(Box::new(open))
+            Access::OnCall { exposure: list()?, guess }
+        };
+        let descriptor = Vec::new();
+        let mut exposed = Exposed { descriptor, openings, opening, listing, device, done: false };
+        exposed.descriptor =
+            postcard::to_stdvec(&Offer { ports, access }).map_err(Error::protocol)?;
+        Ok(Box::new(exposed))
     }
 
     async fn pull(&self, descriptor: &[u8], offset: usize, dst: Region) -> Result<()> {
         let device = self.device_of(&dst);
-        self.transfer(descriptor, offset, dst).await?;
+        self.take_up(descriptor, offset, dst).await?;
         flush(device.as_ref()).await
     }
 
     async fn push(&self, descriptor: &[u8], offset: usize, src: Region, _: bool) -> Result<Pushed> {
-        self.transfer(descriptor, offset, src).await.map(|()| Pushed::Copied)
-    }
-}
-
-/// A completion says that the card has sent its writes to a device, not that they are there.
-async fn flush(device: Option<&Arc<dyn Device>>) -> Result<()> {
-    match device {
-        Some(device) => device.flush().await,
-        None => Ok(()),
-    }
-}
-
-/// An exposure. Its memory is held by the rails, until their windows are closed.
-struct Exposed {
-    descriptor: Vec<u8>,
-    ticket: u32,
-    /// Each with the signal that its share has been written.
-    rails: Vec<(Arc<Rail>, Option<oneshot::Receiver<()>>)>,
-    device: Option<Arc<dyn Device>>,
-    done: bool,
-}
-
-#[async_trait]
-impl Exposure for Exposed {
-    fn descriptor(&self) -> &[u8] {
-        &self.descriptor
-    }
-
-    async fn filled(&mut self) -> Result<()> {
-        for (rail, landed) in &mut self.rails {
-            rail.outcome(landed.take().ok_or_else(|| Error::invalid("it was awaited before"))?)
-                .await?;
-        }
-        self.done = true;
-        flush(self.device.as_ref()).await
-    }
-
-    fn pulled(&mut self) -> Result<()> {
-        self.done = true;
-        self.rails.iter().try_for_each(|(rail, _)| rail.failure.check())
-    }
-}
-
-impl Drop for Exposed {
-    fn drop(&mut self) {
-        // The peer cannot be using keys that it was never sent.
-        let done = self.done || self.descriptor.is_empty();
-        self.rails.iter().for_each(|(rail, _)| rail.close(self.ticket, done));
+        self.take_up(descriptor, offset, src).await.map(|()| Pushed::Copied)
     }
 }

@@ -1,39 +1,41 @@
-//! Making a link: agreeing on the mode and the rails, and proving that each rail works.
+//! Making a link: agreeing on the mode and on the first rails.
 //!
-//! Everything that opens a queue pair goes through the authenticated handshake, so there is no
-//! listener and no connection manager. Verbs that make or connect things take milliseconds, which
-//! the control thread cannot spare.
+//! Every queue pair is connected through the authenticated handshake, or through one that was, so
+//! there is no listener and no connection manager.
 
 use std::{
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
-use futures::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
 use transport_core::{
     Code, Error, Result,
-    transport::{Direction, FirstError, Link, MemoryManager, Pairing, blocking},
+    transport::{
+        Direction::{self, Pull, Push},
+        Link, MemoryManager, Pairing, blocking,
+    },
 };
 
 use crate::{
     Fabric,
-    bulk::{Bulk, MAX_WINDOWS},
+    bring_up::{CloseOnDrop, Maker, Plan, Working},
+    bulk::Bulk,
     card::Card,
-    closed,
+    control::Control,
     frames::{Frames, MAX_SLOTS},
+    openings::Openings,
     options::Number,
-    pairing,
+    pairing::{self, Matching},
     pins::Pinner,
     ports::{self, MAX_RAILS},
-    rail::Rail,
-    verbs::{Path, Port, QueueId},
+    rails::Rails,
+    verbs::{Port, refusal},
 };
 
-/// Under a locked-memory limit below this, a link takes a quarter of the memory for frames.
-const LOW_MEMORY_LIMIT: usize = 64 << 20;
+/// The depth of a frugal link's queues.
+const FRUGAL_DEPTH: usize = 64;
+const CONTROL_SLOTS: usize = 4;
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
@@ -42,122 +44,100 @@ struct Hello {
     /// Whether anything of this side's can be pushed to: that takes windows, which the dma-buf of
     /// an accelerator cannot have.
     suits_push: bool,
+    /// Whether locked memory is short, so that the link is to have one rail and small queues.
+    is_frugal: bool,
     slots: usize,
+    /// For [`Rails::new`], unless locked memory is limited.
+    spread: Option<u8>,
     ports: Vec<Port>,
-}
-
-/// What is needed to make one rail.
-struct Plan {
-    card: Arc<Card>,
-    path: Path,
-    /// As for [`Rail::new`].
-    sizes: [usize; 3],
-    gigabits: u32,
-    text: String,
-}
-
-/// Stops the task of a rail or of the frames when dropped, which destroys its queue pairs.
-#[derive(Default)]
-struct CloseOnDrop(FirstError);
-
-impl Drop for CloseOnDrop {
-    fn drop(&mut self) {
-        self.0.set(closed());
-    }
 }
 
 struct RdmaLink {
     frames: Arc<Frames>,
     bulk: Arc<Bulk>,
-    detail: String,
-    _closers: Vec<CloseOnDrop>,
+    _closer: CloseOnDrop,
 }
 
 pub(crate) async fn connect(
     fabric: Arc<Fabric>,
     pairing: &mut Pairing<'_>,
 ) -> Result<Arc<dyn Link>> {
-    let (runtime, ours) = (pairing.bulk_runtime().clone(), fabric.clone());
+    let (runtime, registrar) = (pairing.bulk_runtime().clone(), fabric.registrar.clone());
+    let (is_frugal, ours) = (registrar.is_short_of_locked_memory()?, fabric.clone());
     let offered = blocking(&runtime, move || ports::offer(&ours.cards, &ours.options)).await?;
     let (cards, ports): (Vec<_>, Vec<_>) = offered.into_iter().unzip();
     let depth = fabric.options.get(Number::QueueDepth) as usize;
-    let is_limit_low =
-        fabric.registrar.locked_memory_limit().is_some_and(|limit| limit < LOW_MEMORY_LIMIT);
-    let suits_push = pairing.devices().is_empty() && ports.iter().all(|port| port.has_windows);
-    let pushes = fabric.options.mode.map(|mode| mode == Direction::Push);
     let ours = Hello {
-        pushes,
-        suits_push,
-        slots: depth.min(if is_limit_low { MAX_SLOTS / 4 } else { MAX_SLOTS }),
+        pushes: fabric.options.mode.map(|mode| mode == Push),
+        suits_push: pairing.devices().is_empty() && ports.iter().all(|port| port.has_windows),
+        is_frugal,
+        slots: depth.min(if is_frugal { MAX_SLOTS / 4 } else { MAX_SLOTS }),
+        spread: getrandom::u32()
+            .ok()
+            .filter(|_| registrar.locked_memory_limit().is_none())
+            .map(|it| it as u8),
         ports,
     };
     let theirs = pairing.exchange_message(&ours).await?;
-    let direction = direction(&ours, &theirs)?;
-    let plans = plans(&fabric, &cards, [&ours, &theirs], (direction, pairing.is_dialer()))?;
+    let (directions, is_frugal) = (directions(&ours, &theirs)?, is_frugal || theirs.is_frugal);
+    let (plans, mut matching) =
+        plans(&fabric, &cards, [&ours, &theirs], (directions[0], pairing.is_dialer()))?;
 
-    let (mut plans, rails, mut closers): (Vec<_>, Vec<_>, Vec<_>) =
-        connect_rails(pairing, plans, direction).await?.into_iter().collect();
-    let detail = Vec::from_iter(plans.iter().map(|plan| plan.text.as_str())).join(" and ");
-    let (Plan { card, path, .. }, slots) =
-        (plans.swap_remove(0), ours.slots.min(theirs.slots).max(2));
-    let (registrar, frames_path, closer) =
-        (fabric.registrar.clone(), path.clone(), CloseOnDrop::default());
-    let failure = closer.0.clone();
-    closers.push(closer);
-    let frames =
-        blocking(&runtime, move || Frames::new(&card, &frames_path, slots, (&registrar, &failure)))
-            .await;
-    let frames = Arc::new(frames?);
-    let (peer, unconnected) = (pairing.exchange_message(&frames.id()).await?, frames.clone());
-    let failed = |cause| Error::io("cannot connect the queue pair", cause);
-    blocking(&runtime, move || unconnected.connect(&path, peer).map_err(failed)).await?;
+    let (closer, link_limit) = (CloseOnDrop::default(), pairing.settings().link_limit());
+    let maker = Maker { registrar, directions, runtime, link_limit, failure: closer.0.clone() };
+    let working = first_rails(pairing, &maker, (&plans, &mut matching), is_frugal).await?;
+    let first = plans[working[0].0].clone();
+    let up = Vec::from_iter(working.into_iter().map(|(_, rail)| maker.join(rail)));
+    let usable = matching.usable().into_iter().map(|at| plans[at].clone());
+    let plans = Vec::from_iter(usable.filter(|plan| !is_frugal || plan.ends == first.ends));
+
+    let slots = ours.slots.min(theirs.slots).max(2);
+    let frames = connect_frames(pairing, &maker, &first, slots).await?;
     tokio::spawn(frames.clone().watch());
-
-    let cards = rails.iter().map(|rail: &Arc<Rail>| rail.card.clone()).collect();
-    let (registrar, devices) = (fabric.registrar.clone(), pairing.devices().into());
-    let bulk = Arc::new(Bulk {
-        rails,
-        pinner: Pinner { registrar, cards, devices, direction },
-        windows: Arc::new(Semaphore::new(MAX_WINDOWS)),
-        tickets: 0.into(),
-    });
-    let mode = if direction == Direction::Push { "push" } else { "pull" };
-    Ok(Arc::new(RdmaLink {
-        frames,
-        bulk,
-        detail: format!("{mode} over {detail}"),
-        _closers: closers,
-    }))
-}
-
-fn direction(ours: &Hello, theirs: &Hello) -> Result<Direction> {
-    match (ours.pushes, theirs.pushes) {
-        (Some(here), Some(there)) if here != there => {
-            Err(Error::invalid("one side is set to pull and the other to push")
-                .with_remedy("set the RDMA mode on one side only, or alike on both"))
-        }
-        (here, there) => Ok(match here.or(there).unwrap_or(ours.suits_push && theirs.suits_push) {
-            true => Direction::Push,
-            false => Direction::Pull,
-        }),
+    let mut control = None;
+    if plans.len() > 1 || directions.len() > 1 {
+        let frames = connect_frames(pairing, &maker, &first, CONTROL_SLOTS).await?;
+        control = Some(Control::new(frames, maker.failure.clone(), &maker.runtime));
     }
+    let (registrar, devices) = (maker.registrar.clone(), pairing.devices().into());
+    let pinner = Pinner { registrar, devices, lacks_windows: Default::default() };
+    let spread = ours.spread.zip(theirs.spread).map_or(0, |(a, b)| a ^ b);
+    let rails = Rails::new((maker, control), cards, (up, plans), spread.into());
+    let bulk = Bulk::start(Openings::new(Arc::new(rails), pinner), directions[0]);
+    Ok(Arc::new(RdmaLink { frames, bulk, _closer: closer }))
 }
 
+/// The link's direction, and then any other that it uses for some transfers.
+fn directions(ours: &Hello, theirs: &Hello) -> Result<&'static [Direction]> {
+    Ok(match (ours.pushes, theirs.pushes) {
+        (Some(here), Some(there)) if here != there => {
+            return Err(Error::invalid("one side is set to pull and the other to push")
+                .with_remedy("set the RDMA mode on one side only, or alike on both"));
+        }
+        (Some(true), _) | (_, Some(true)) => &[Push],
+        (None, None) if ours.suits_push && theirs.suits_push => {
+            if ours.is_frugal || theirs.is_frugal { &[Push] } else { &[Push, Pull] }
+        }
+        _ => &[Pull],
+    })
+}
+
+/// A plan for each two ports that might work together, in the same order on both sides.
 fn plans(
     fabric: &Fabric,
     cards: &[Arc<Card>],
     [ours, theirs]: [&Hello; 2],
     (direction, is_dialer): (Direction, bool),
-) -> Result<Vec<Plan>> {
+) -> Result<(Vec<Plan>, Matching)> {
     let is_invalid =
         |port: &Port| port.gids.len() > 256 || port.max_message < 4096 || port.max_reads == 0;
     if theirs.ports.len() > MAX_RAILS || theirs.ports.iter().any(is_invalid) {
         return Err(Error::protocol("it offers RDMA ports that cannot be"));
     }
     let pairs = match is_dialer {
-        true => pairing::pair(&ours.ports, &theirs.ports),
+        true => pairing::candidates(&ours.ports, &theirs.ports),
         false => {
-            let pairs = pairing::pair(&theirs.ports, &ours.ports).into_iter();
+            let pairs = pairing::candidates(&theirs.ports, &ours.ports).into_iter();
             pairs.map(|([a, b], [x, y])| ([b, a], [y, x])).collect()
         }
     };
@@ -171,87 +151,86 @@ fn plans(
         let (card, ends) = (&cards[here], [&ours.ports[here], &theirs.ports[there]]);
         let path = pairing::path(ends, gids, &fabric.options);
         let deepest = card.nic.attributes.max_qp_wr.min(card.nic.attributes.max_cqe / 4);
-        let depth = (fabric.options.get(Number::QueueDepth) as i32).min(deepest);
+        let depth = (fabric.options.get(Number::QueueDepth) as i32).min(deepest) as usize;
+        let depth = if ours.is_frugal { depth.min(FRUGAL_DEPTH) } else { depth };
         // What the port moves in 250 µs: enough to cover a round trip and a wake-up, and soon
         // drained after a cancel.
         let gigabits = ends[0].gigabits.min(ends[1].gigabits);
         let window = (gigabits as usize * 31_250).clamp(1 << 20, 16 << 20);
-        let sizes = [depth as usize, window, ends[0].max_message.min(ends[1].max_message) as usize];
+        let sizes = [depth, window, ends[0].max_message.min(ends[1].max_message) as usize];
         let text = ports::describe(ends[0], &gids[0], path.mtu);
-        let usable = direction == Direction::Pull || ends.iter().all(|port| port.has_windows);
-        usable.then(|| Plan { card: card.clone(), path, sizes, gigabits, text })
+        let text = format!("{text} to {}:{}", ends[1].device, ends[1].number);
+        let usable = direction == Pull || ends.iter().all(|port| port.has_windows);
+        let (ends, card) = ([here as u8, there as u8], card.clone());
+        usable.then_some(Plan { ends, card, path, sizes, gigabits, text })
     };
     let plans = Vec::from_iter(pairs.into_iter().filter_map(plan));
     if plans.is_empty() {
         let error = refuse("push needs type 2 memory windows on both sides");
         return Err(error.with_remedy("use the pull mode"));
     }
-    Ok(plans)
+    let matching = Matching::new(plans.iter().map(|plan| (plan.ends, plan.gigabits)));
+    Ok((plans, matching))
 }
 
-/// The fastest of the rails that carry a message each way. Stripes are equal, so a slower one would
-/// only hold them back.
-async fn connect_rails(
+/// The rails that the link starts with, each with the index of its plan.
+async fn first_rails(
     pairing: &mut Pairing<'_>,
-    plans: Vec<Plan>,
-    direction: Direction,
-) -> Result<Vec<(Plan, Arc<Rail>, CloseOnDrop)>> {
-    let runtime = pairing.bulk_runtime().clone();
-    let link_limit = pairing.settings().link_limit();
-    let ping_timeout = (link_limit / 8).min(Duration::from_secs(1));
-    let closers = Vec::from_iter(plans.iter().map(|_| CloseOnDrop::default()));
-    let make = plans.iter().zip(&closers).map(|(plan, CloseOnDrop(own))| {
-        let (card, path, sizes) = (plan.card.clone(), plan.path.clone(), plan.sizes);
-        let (own, bulk) = (own.clone(), runtime.clone());
-        blocking(&runtime, move || {
-            Rail::new(&card, (&path, direction), sizes, (own, bulk, link_limit)).map(Arc::new)
-        })
-    });
-    let rails = join_all(Vec::from_iter(make)).await;
-    let ids = Vec::from_iter(rails.iter().map(|rail| rail.as_ref().ok()?.ids().ok()));
-    let mut theirs = pairing.exchange_message::<Vec<Option<[QueueId; 2]>>>(&ids).await?.into_iter();
-    let at_the_peer = || Error::unavailable("it does not work at the peer");
-
-    let connect = rails.into_iter().zip(&plans).map(|(rail, plan)| {
-        let (peer, path) = (theirs.next().flatten(), plan.path.clone());
-        blocking(&runtime, move || {
-            let rail = rail?;
-            rail.connect(&path, peer.ok_or_else(at_the_peer)?).map(|()| rail)
-        })
-    });
-    let rails = join_all(Vec::from_iter(connect)).await;
-    pairing.exchange(&[]).await?;
-    let ping = rails.into_iter().map(async |rail| {
-        let rail = rail?;
-        runtime.spawn(rail.clone().drive());
-        let silent = || Error::unavailable(format!("no answer within {ping_timeout:?}"));
-        tokio::time::timeout(ping_timeout, rail.ping()).await.map_err(|_| silent())?.map(|()| rail)
-    });
-    let rails = join_all(Vec::from_iter(ping)).await;
-    let working = Vec::from_iter(rails.iter().map(Result::is_ok));
-    let mut theirs = pairing.exchange_message(&working).await?.into_iter();
-
-    let (mut working_rails, mut reasons) = (Vec::new(), Vec::new());
-    for ((plan, rail), closer) in plans.into_iter().zip(rails).zip(closers) {
-        let works_there = theirs.next().unwrap_or(false);
-        match rail.and_then(|rail| works_there.then_some(rail).ok_or_else(at_the_peer)) {
-            Ok(rail) => working_rails.push((plan, rail, closer)),
-            Err(why) => reasons.push(format!("{}: {}", plan.text, why.message())),
+    maker: &Maker,
+    (plans, matching): (&[Plan], &mut Matching),
+    is_frugal: bool,
+) -> Result<Vec<(usize, Working)>> {
+    let (mut working, mut failures) = (Vec::new(), Vec::new());
+    for round in [1, 2] {
+        let mut tried = if round == 1 { matching.first_round() } else { matching.second_round() };
+        tried.truncate([[MAX_RAILS, 2 * MAX_RAILS], [1, 8]][usize::from(is_frugal)][round - 1]);
+        if tried.is_empty() {
+            break;
+        }
+        let plans = Vec::from_iter(tried.iter().map(|at| plans[*at].clone()));
+        let made = maker.bring_up(&plans, maker.ping_timeout() / round as u32, pairing).await?;
+        for (at, rail) in tried.into_iter().zip(made) {
+            matching.record(at, rail.is_ok());
+            match rail {
+                Ok(rail) => working.push((at, rail)),
+                Err(why) => failures.push((at, why)),
+            }
         }
     }
-    let reasons = reasons.join("; ");
-    if working_rails.is_empty() {
-        let error = Error::unavailable(format!("no rail works ({reasons})"));
-        return Err(
-            error.with_remedy("check the fabric with `ibv_rc_pingpong`, or set RDMA_DEVICE")
-        );
+    let reason = |(at, why): &(usize, Error)| format!("{}: {}", plans[*at].text, why.message());
+    let reasons = Vec::from_iter(failures.iter().take(8).map(reason)).join("; ");
+    if working.is_empty() {
+        // Routing tries again only if some cause may pass.
+        let may_pass = |code: &_| matches!(code, Code::Unavailable | Code::ResourceExhausted);
+        let code = failures.iter().map(|(_, why)| why.code()).find(may_pass);
+        let remedy = failures.iter().find_map(|(_, why)| why.remedy());
+        let why = format!("no rail works ({reasons})");
+        return Err(Error::new(code.unwrap_or(Code::FailedPrecondition), why).with_remedy(
+            remedy.unwrap_or("check the fabric with `ibv_rc_pingpong`, or set RDMA_DEVICE"),
+        ));
     }
     if !reasons.is_empty() {
         tracing::warn!(target: "tensorlane", reasons, "leaving out RDMA rails");
     }
-    let fastest = working_rails[0].0.gigabits;
-    working_rails.retain(|(plan, ..)| plan.gigabits == fastest);
-    Ok(working_rails)
+    let kept = matching.kept();
+    working.retain(|(at, _)| kept.contains(at));
+    working.truncate(if is_frugal { 1 } else { usize::MAX });
+    Ok(working)
+}
+
+async fn connect_frames(
+    pairing: &mut Pairing<'_>,
+    maker: &Maker,
+    plan: &Plan,
+    slots: usize,
+) -> Result<Arc<Frames>> {
+    let (Maker { registrar, failure, .. }, Plan { card, path, .. }) = (maker.clone(), plan.clone());
+    let make = move || Frames::new(&card, &path, slots, (&registrar, &failure));
+    let (frames, path) = (Arc::new(blocking(&maker.runtime, make).await?), plan.path.clone());
+    let peer = pairing.exchange_message(&frames.id()).await?;
+    let failed = |cause| refusal("cannot connect the queue pair", cause);
+    blocking(&maker.runtime, move || frames.connect(&path, peer).map(|()| frames).map_err(failed))
+        .await
 }
 
 impl Link for RdmaLink {
@@ -272,7 +251,7 @@ impl Link for RdmaLink {
     }
 
     fn detail(&self) -> String {
-        self.detail.clone()
+        self.bulk.describe()
     }
 }
 
@@ -280,7 +259,7 @@ impl Link for RdmaLink {
 mod golden {
     use super::*;
     use crate::{
-        descriptor::{Descriptor, Extent},
+        descriptor::{Access, Descriptor, Extent, Offer},
         verbs::{Gid, Partition},
     };
 
@@ -301,17 +280,25 @@ mod golden {
             has_windows: false,
             is_software: true,
         };
-        let hello = Hello { pushes: Some(false), suits_push: true, slots: 32, ports: vec![port] };
+        let hello = Hello {
+            pushes: Some(false),
+            suits_push: true,
+            is_frugal: false,
+            slots: 32,
+            spread: None,
+            ports: vec![port],
+        };
         let bytes = [
-            &[1, 0, 1, 32, 1, 1, b'd', 2, 1, 0, 3, 1, 4, 11, 1, 1, 5][..],
+            &[1, 0, 1, 0, 32, 0, 1, 1, b'd', 2, 1, 0, 3, 1, 4, 11, 1, 1, 5][..],
             &[6; 16],
             &[1, 7, 8, 9, 10, 0, 1],
         ];
         assert_eq!(postcard::to_stdvec(&hello).unwrap(), bytes.concat());
         let extents = vec![Extent { rail: 1, address: 300, key: 6, len: 7 }];
+        let access = Access::Open(Descriptor { ticket: 5, rails: vec![[3, 4]], extents });
         assert_eq!(
-            postcard::to_stdvec(&Descriptor { ticket: 5, extents }).unwrap(),
-            [5, 1, 1, 0xac, 2, 6, 7]
+            postcard::to_stdvec(&Offer { ports: vec![3], access }).unwrap(),
+            [1, 3, 0, 5, 1, 3, 4, 1, 1, 0xac, 2, 6, 7]
         );
     }
 }

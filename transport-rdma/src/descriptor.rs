@@ -1,19 +1,51 @@
 //! What the peer is told of exposed memory, and the work requests that follow from it.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use serde::{Deserialize, Serialize};
 use transport_core::{Error, Result};
 
 use crate::{
+    ports::MAX_RAILS,
     rail::RELEASED,
     verbs::{Request, Segment},
 };
 
+/// What the engine carries to the peer for an exposure.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offer {
+    /// The ports that are nearest to its memory.
+    pub(crate) ports: Vec<u8>,
+    pub(crate) access: Access,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Access {
+    /// The peer has only one port, so there is nothing to choose.
+    Open(Descriptor),
+    /// The peer calls to have it opened, unless it wants the ports that it is open for already.
+    OnCall { exposure: u32, guess: Option<(Vec<u8>, Descriptor)> },
+    /// A destination whose owner will read the source, which the peer opens.
+    Reads { exposure: u32 },
+}
+
+impl Offer {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
+        postcard::from_bytes(bytes).map_err(|_| malformed())
+    }
+}
+
+fn malformed() -> Error {
+    Error::protocol("a bad RDMA descriptor")
+}
+
+/// Memory that is open.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Descriptor {
-    /// Names the exposure in immediates.
+    /// Names the opening in immediates.
     pub(crate) ticket: u32,
+    /// The ends of each rail: the port at the memory, and the other.
+    pub(crate) rails: Vec<[u8; 2]>,
     /// Its bytes, in order.
     pub(crate) extents: Vec<Extent>,
 }
@@ -21,6 +53,7 @@ pub(crate) struct Descriptor {
 /// Contiguous bytes of the peer's, which one rail carries.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Extent {
+    /// Its place in [`Descriptor::rails`].
     pub(crate) rail: u8,
     pub(crate) address: u64,
     pub(crate) key: u32,
@@ -37,16 +70,35 @@ pub(crate) struct Share {
 }
 
 impl Descriptor {
-    pub(crate) fn parse(bytes: &[u8], rails: usize) -> Result<Self> {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { ticket, rails, extents } = self;
         let is_sound = |it: &Extent| {
-            usize::from(it.rail) < rails
+            usize::from(it.rail) < rails.len()
                 && it.len > 0
                 && it.address.checked_add(it.len.into()).is_some()
         };
-        let descriptor = postcard::from_bytes::<Self>(bytes).ok();
-        let descriptor =
-            descriptor.filter(|it| it.ticket < RELEASED && it.extents.iter().all(is_sound));
-        descriptor.ok_or_else(|| Error::protocol("a bad RDMA descriptor"))
+        let is_sound = *ticket < RELEASED
+            && rails.len() <= MAX_RAILS
+            && (0..rails.len()).all(|at| !rails[..at].contains(&rails[at]))
+            && extents.iter().all(is_sound);
+        if is_sound { Ok(()) } else { Err(malformed()) }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.extents.iter().map(|it| it.len as usize).sum()
+    }
+
+    /// Of the `len` bytes that start at `offset`, the ranges that go over one rail, counted from there.
+    pub(crate) fn stripes(&self, offset: usize, len: usize) -> Vec<(Range<usize>, usize)> {
+        let (mut stripes, mut end) = (Vec::new(), 0);
+        let within = |at: usize| at.saturating_sub(offset).min(len);
+        for extents in self.extents.chunk_by(|a, b| a.rail == b.rail) {
+            let start = end;
+            end += extents.iter().map(|it| it.len as usize).sum::<usize>();
+            stripes.push((within(start)..within(end), usize::from(extents[0].rail)));
+        }
+        stripes.retain(|(range, _)| !range.is_empty());
+        stripes
     }
 
     /// The requests that move local `runs`, each some memory with an address and a length, to or from
@@ -95,11 +147,22 @@ impl Descriptor {
 #[cfg(feature = "fuzzing")]
 pub fn fuzz(bytes: &[u8]) {
     let Some((&[offset, first, second], bytes)) = bytes.split_first_chunk() else { return };
-    let Ok(descriptor) = Descriptor::parse(bytes, 2) else { return };
+    let Ok(Offer { access, .. }) = Offer::parse(bytes) else { return };
+    let (Access::Open(descriptor) | Access::OnCall { guess: Some((_, descriptor)), .. }) = access
+    else {
+        return;
+    };
+    let Ok(()) = descriptor.check() else { return };
     let [offset, first, second] = [offset, first, second].map(|it| usize::from(it).pow(2));
     let runs = [((), 0, first), ((), first, second)].into_iter();
-    let segment = |_: &(), _, address, length| Segment { addr: address as u64, length, lkey: 0 };
-    let limits = [(1000, 2), (4096, 1)];
+    let stripes = descriptor.stripes(offset, first + second);
+    let segment = |_: &(), rail, address: usize, length: u32| {
+        // Only its stripes are registered with a rail's card.
+        let end = address + length as usize;
+        assert!(stripes.iter().any(|(it, on)| *on == rail && it.start <= address && end <= it.end));
+        Segment { addr: address as u64, length, lkey: 0 }
+    };
+    let limits = [(1000, 2), (4096, 1)].repeat(MAX_RAILS / 2);
     let Ok(shares) = descriptor.requests((offset, false), runs, &limits, segment) else { return };
     let segments = shares.iter().flat_map(|share| &share.requests).flat_map(|it| &it.segments);
     let mut segments = Vec::from_iter(segments.map(|it| (it.addr, u64::from(it.length))));
@@ -114,7 +177,11 @@ mod tests {
 
     fn exposed(extents: &[(u8, u64, u32)]) -> Descriptor {
         let extent = |&(rail, address, len)| Extent { rail, address, key: 7, len };
-        Descriptor { ticket: 1, extents: extents.iter().map(extent).collect() }
+        Descriptor {
+            ticket: 1,
+            rails: vec![[0, 0], [1, 1]],
+            extents: extents.iter().map(extent).collect(),
+        }
     }
 
     /// The local addresses and lengths of a request.
@@ -140,17 +207,20 @@ mod tests {
         let striped = exposed(&[(0, 0, 30), (1, 500, 30), (1, 900, 30)]);
         let expected = [vec![[(0, 5)]], vec![[(5, 30)], [(35, 5)]]];
         assert_eq!(cut(&striped, 25, &[(0, 40)]).unwrap(), expected);
+        assert_eq!(striped.stripes(25, 40), [(0..5, 0), (5..40, 1)]);
+        assert_eq!(striped.stripes(30, 100), [(0..60, 1)]);
     }
 
     #[test]
     fn a_descriptor_that_is_short_or_names_what_cannot_be_is_refused() {
         assert!(cut(&exposed(&[(0, 0, 30)]), 1, &[(0, 30)]).is_err());
-        let parse = |it: &Descriptor| Descriptor::parse(&postcard::to_stdvec(it).unwrap(), 2);
+        let parse = Descriptor::check;
         assert!(parse(&exposed(&[(1, 8, 8)])).is_ok());
         for bad in [(2, 8, 8), (0, 8, 0), (0, u64::MAX, 8)] {
             assert!(parse(&exposed(&[bad])).is_err(), "{bad:?}");
         }
         assert!(parse(&Descriptor { ticket: RELEASED, ..exposed(&[]) }).is_err());
-        assert!(Descriptor::parse(&[1, 0xff, 0xff, 0xff, 0xff, 0x0f], 2).is_err());
+        assert!(parse(&Descriptor { rails: vec![[0, 1]; 2], ..exposed(&[]) }).is_err());
+        assert!(Offer::parse(&[0, 0, 1, 0, 0xff, 0xff, 0xff, 0xff, 0x0f]).is_err());
     }
 }

@@ -18,7 +18,7 @@ use transport_core::{
 use crate::{
     broken,
     card::Card,
-    registration::{Registrar, page_size},
+    registration::{Registrar, Reserved, page_size},
     verbs::{
         Capacity, CompletionQueue, MemoryRegion, Path, QueueId, QueuePair, Request, Segment,
         refusal,
@@ -38,6 +38,7 @@ pub(crate) struct Frames {
     completions: Arc<CompletionQueue>,
     card: Arc<Card>,
     failure: FirstError,
+    _locked: Reserved,
 }
 
 struct State {
@@ -68,13 +69,14 @@ impl Frames {
         (registrar, failure): (&Registrar, &FirstError),
     ) -> Result<Self> {
         let failed = |cause| refusal(format_args!("no queue on {}", card.nic.name), cause);
-        let memory = whole_pages((2 * slots + SPARE) * SLOT)?;
-        let registration = registrar.register_local(&card.nic, &memory)?;
-        let depth = slots + SPARE;
-        let completions = CompletionQueue::new(&card.nic, 2 * depth).map_err(failed)?;
+        let (len, depth) = ((2 * slots + SPARE) * SLOT, slots + SPARE);
         let capacity = Capacity { sends: depth, receives: depth, segments: 1, inline_bytes: 220 };
+        let queue_bytes = capacity.pinned_bytes() + CompletionQueue::pinned_bytes(2 * depth);
+        let (_locked, memory) = (registrar.reserve(queue_bytes, len)?, whole_pages(len)?);
+        let registration = registrar.register_local(&card.nic, &memory)?;
+        let completions = CompletionQueue::new(&card.nic, 2 * depth).map_err(failed)?;
         let mut state = State {
-            pair: QueuePair::new(&completions, capacity, path, None).map_err(failed)?,
+            pair: QueuePair::new(&completions, capacity, path, &[]).map_err(failed)?,
             registration,
             memory,
             slots,
@@ -88,7 +90,13 @@ impl Frames {
             armed: None,
         };
         (slots..slots + depth).try_for_each(|slot| state.post_receive(slot))?;
-        Ok(Self { state: state.into(), completions, card: card.clone(), failure: failure.clone() })
+        Ok(Self {
+            state: state.into(),
+            completions,
+            card: card.clone(),
+            failure: failure.clone(),
+            _locked,
+        })
     }
 
     pub(crate) fn id(&self) -> QueueId {

@@ -13,18 +13,24 @@
 //! }
 //! ```
 
+mod bring_up;
 mod bulk;
 mod card;
 mod connect;
+mod control;
 mod descriptor;
+mod exposure;
 mod frames;
+mod gpudirect;
 mod interfaces;
 mod nccl;
+mod openings;
 mod options;
 mod pairing;
 mod pins;
 mod ports;
 mod rail;
+mod rails;
 mod registration;
 mod send_queue;
 mod topology;
@@ -83,7 +89,7 @@ impl Rdma {
 
     /// Whether the receiver pulls or the sender pushes. It is enough for one side to say.
     /// `TENSORLANE_RDMA_MODE`. Default: push, unless either worker has an accelerator or a card
-    /// without memory windows.
+    /// without memory windows. A default push link pulls into destinations of many short runs.
     pub fn mode(self, mode: Direction) -> Self {
         self.set(|options| options.mode = Some(mode))
     }

@@ -29,21 +29,108 @@ fn pair_preference(gids: &[Gid; 2]) -> (bool, bool, bool) {
     (is_roce_v2, routable, share_a_subnet(gids))
 }
 
-/// Pairs each of the dialler's ports with at most one of the other side's: in their order, except
-/// that ports in one subnet go together. Returns their indices and their GIDs, fastest first.
-pub(crate) fn pair(dialler: &[Port], other: &[Port]) -> Vec<([usize; 2], [Gid; 2])> {
+/// Every two ports that might work together, the dialler's first, by their indices and with their
+/// GIDs. The fastest come first, then those in one subnet, and otherwise they are in order.
+pub(crate) fn candidates(dialler: &[Port], other: &[Port]) -> Vec<([usize; 2], [Gid; 2])> {
     let all = (0..dialler.len()).flat_map(|a| (0..other.len()).map(move |b| [a, b]));
     let mut all =
         Vec::from_iter(all.filter_map(|[a, b]| Some(([a, b], best_gids(&dialler[a], &other[b])?))));
     let gigabits = |[a, b]: [usize; 2]| dialler[a].gigabits.min(other[b].gigabits);
     all.sort_by_key(|(indices, gids)| Reverse((gigabits(*indices), pair_preference(gids))));
-    let mut pairs = Vec::<([usize; 2], _)>::new();
-    for ([a, b], gids) in all {
-        if pairs.iter().all(|([x, y], _)| *x != a && *y != b) {
-            pairs.push(([a, b], gids));
+    all
+}
+
+/// Which [`candidates`] are tried while a link is made, and which are kept, each by its index. Both
+/// sides come to the same answers.
+pub(crate) struct Matching(Vec<Candidate>);
+
+struct Candidate {
+    ends: [u8; 2],
+    gigabits: u32,
+    works: Option<bool>,
+}
+
+impl Matching {
+    pub(crate) fn new(candidates: impl Iterator<Item = ([u8; 2], u32)>) -> Self {
+        Self(candidates.map(|(ends, gigabits)| Candidate { ends, gigabits, works: None }).collect())
+    }
+
+    pub(crate) fn record(&mut self, at: usize, works: bool) {
+        self.0[at].works = Some(works);
+    }
+
+    fn with_outcome(&self, works: Option<bool>) -> Vec<usize> {
+        (0..self.0.len()).filter(|at| self.0[*at].works == works).collect()
+    }
+
+    /// For each end of a candidate, whether one of `others` has that port.
+    fn shared_ends(&self, at: usize, others: &[usize]) -> [bool; 2] {
+        [0, 1].map(|end| others.iter().any(|it| self.0[*it].ends[end] == self.0[at].ends[end]))
+    }
+
+    /// Adds to `chosen` each of `from` that has at least `new_ports` which none so far has.
+    fn choose(&self, chosen: &mut Vec<usize>, from: &[usize], new_ports: usize) {
+        for &at in from {
+            if self.shared_ends(at, chosen).iter().filter(|it| !**it).count() >= new_ports {
+                chosen.push(at);
+            }
         }
     }
-    pairs
+
+    /// Stripes are equal, so a slower rail would only hold the others back.
+    fn is_fast(&self, at: usize) -> bool {
+        self.0.iter().all(|it| it.works != Some(true) || it.gigabits <= self.0[at].gigabits)
+    }
+
+    /// Each port with at most one of the other side's.
+    pub(crate) fn first_round(&self) -> Vec<usize> {
+        let mut chosen = Vec::new();
+        self.choose(&mut chosen, &self.with_outcome(None), 2);
+        chosen
+    }
+
+    /// After failures, new partners for the ports that have no rail: each other, in case the cables
+    /// are in another order, and a port that works, in case only the old partner is dead.
+    pub(crate) fn second_round(&self) -> Vec<usize> {
+        let [working, mut failed, mut untried] =
+            [Some(true), Some(false), None].map(|works| self.with_outcome(works));
+        failed.retain(|at| self.is_fast(*at));
+        untried.retain(|at| !failed.is_empty() && self.is_fast(*at));
+        let (mut both_new, mut one_new): (Vec<_>, Vec<_>) =
+            untried.into_iter().partition(|at| self.shared_ends(*at, &working) == [false; 2]);
+        // The list may be cut short, so it starts with a rail for each port that has had no try.
+        let mut chosen = [&working[..], &failed].concat();
+        let tried = chosen.len();
+        self.choose(&mut chosen, &both_new, 2);
+        let mut chosen = chosen.split_off(tried);
+        both_new.retain(|at| !chosen.contains(at));
+        one_new.retain(|at| self.shared_ends(*at, &failed) != [false; 2]);
+        let mut covered = working.clone();
+        self.choose(&mut covered, &one_new, 1);
+        chosen.extend(covered.split_off(working.len()).into_iter().chain(both_new));
+        chosen
+    }
+
+    /// Enough of the fastest rails that work to give each of their ports one.
+    pub(crate) fn kept(&self) -> Vec<usize> {
+        let (mut working, mut kept) = (self.with_outcome(Some(true)), Vec::new());
+        working.retain(|at| self.is_fast(*at));
+        self.choose(&mut kept, &working, 2);
+        self.choose(&mut kept, &working, 1);
+        kept
+    }
+
+    /// The rails that the link may have, now or later. None is at a port that has only failed.
+    pub(crate) fn usable(&self) -> Vec<usize> {
+        let (kept, failed) = (self.kept(), self.with_outcome(Some(false)));
+        let is_usable = |at: &usize| {
+            let (kept, has_failed) = (self.shared_ends(*at, &kept), self.shared_ends(*at, &failed));
+            !failed.contains(at)
+                && self.is_fast(*at)
+                && (0..2).all(|end| kept[end] || !has_failed[end])
+        };
+        (0..self.0.len()).filter(is_usable).collect()
+    }
 }
 
 pub(crate) fn path([ours, theirs]: [&Port; 2], gids: [Gid; 2], options: &Options) -> Path {
@@ -74,7 +161,31 @@ mod tests {
     }
 
     fn indices(dialler: &[Port], other: &[Port]) -> Vec<[usize; 2]> {
-        pair(dialler, other).into_iter().map(|(indices, _)| indices).collect()
+        let all = candidates(dialler, other);
+        let matching = Matching::new(all.iter().map(|(ends, _)| (ends.map(|it| it as u8), 0)));
+        matching.first_round().into_iter().map(|at| all[at].0).collect()
+    }
+
+    /// For hosts of four equal ports: the rails that are kept, and how many were tried and are usable.
+    fn matched(works: impl Fn([u8; 2]) -> bool) -> (Vec<[u8; 2]>, usize, usize) {
+        let all = Vec::from_iter((0..16).map(|at| [at / 4, at % 4]));
+        let (mut matching, mut tried) = (Matching::new(all.iter().map(|ends| (*ends, 100))), 0);
+        for round in [Matching::first_round, Matching::second_round] {
+            for at in round(&matching) {
+                matching.record(at, works(all[at]));
+                tried += 1;
+            }
+        }
+        (matching.kept().into_iter().map(|at| all[at]).collect(), tried, matching.usable().len())
+    }
+
+    #[test]
+    fn the_ports_of_a_failed_pair_get_new_partners() {
+        assert_eq!(matched(|_| true), (vec![[0, 0], [1, 1], [2, 2], [3, 3]], 4, 16));
+        assert_eq!(matched(|[a, b]| a + b == 3), (vec![[0, 3], [1, 2], [2, 1], [3, 0]], 16, 4));
+        // The dead port's partner is still used.
+        assert_eq!(matched(|[a, _]| a != 2), (vec![[0, 0], [1, 1], [3, 3], [0, 2]], 6, 12));
+        assert_eq!(matched(|_| false), (vec![], 16, 0));
     }
 
     #[test]

@@ -1,11 +1,15 @@
-//! The registrations behind one region, on each rail of a link.
+//! The registrations behind one region, on the cards that its stripes go through.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use tokio::{runtime::Handle, sync::OwnedSemaphorePermit};
 use transport_core::{
     Buffer, Device, Region, Result, Run,
-    transport::{Direction, RegistrationRequest, blocking},
+    transport::{RegistrationRequest, blocking},
 };
 
 use crate::{
@@ -13,18 +17,24 @@ use crate::{
     registration::{Need, Registrar, Registration},
 };
 
-/// Registers memory with the cards of one link.
-#[derive(Clone)]
+/// Registers memory for one link.
 pub(crate) struct Pinner {
     pub(crate) registrar: Arc<Registrar>,
-    /// By rail.
-    pub(crate) cards: Arc<[Arc<Card>]>,
     pub(crate) devices: Arc<[Arc<dyn Device>]>,
-    pub(crate) direction: Direction,
+    /// Why the peer can read whole registrations, once it can.
+    pub(crate) lacks_windows: OnceLock<String>,
 }
 
-/// By buffer, and then by rail.
-pub(crate) struct Pins(HashMap<BufferId, Vec<Registration>>);
+/// What a registration is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Purpose {
+    pub(crate) peer_reads: bool,
+    /// Whether it is too late to stage the memory instead, or the memory is a staging slot.
+    pub(crate) is_forced: bool,
+}
+
+/// By buffer and card.
+pub(crate) struct Pins(HashMap<(BufferId, u64), Registration>);
 
 /// Memory that a card may be using. Fields drop in order.
 pub(crate) struct Held {
@@ -77,80 +87,92 @@ pub(crate) fn hull(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
     a.start.min(b.start)..a.end.max(b.end)
 }
 
+/// Cuts `region` into one stripe for each of `rails`, or fewer.
+pub(crate) fn stripes_of(region: &Region, rails: usize) -> impl Iterator<Item = Region> + use<> {
+    region.chunks(region.len().div_ceil(rails).next_multiple_of(4096).max(1)).map(|(_, it)| it)
+}
+
+impl Purpose {
+    fn need(self, card: &Arc<Card>, buffer: &Buffer, addresses: Range<usize>) -> Need {
+        let mut request = RegistrationRequest::whole(buffer);
+        (request.addresses, request.domain) = (addresses, card.id);
+        // Staging slots can be registered again if they are evicted.
+        request.is_forced = self.is_forced;
+        request.is_pool &= !self.is_forced;
+        Need { card: card.clone(), request, peer_reads: self.peer_reads }
+    }
+}
+
 impl Pinner {
-    /// `is_source` is for memory that is, or may come to be, the source of a transfer.
-    fn needs(
-        &self,
-        buffer: &Buffer,
-        addresses: Range<usize>,
-        [is_source, is_staging]: [bool; 2],
-    ) -> Vec<Need> {
-        let peer_reads = self.direction == Direction::Pull && is_source;
-        let peer_writes = self.direction == Direction::Push && buffer.is_writable();
-        let need = |card: &Arc<Card>| {
-            let mut request = RegistrationRequest::whole(buffer);
-            (request.addresses, request.domain) = (addresses.clone(), card.id);
-            // Staging has no fallback, and its slots can be registered again if they are evicted.
-            request.is_forced = is_staging;
-            request.is_pool &= !is_staging;
-            Need { card: card.clone(), request, peer_reads, peer_writes }
-        };
-        self.cards.iter().map(need).collect()
+    pub(crate) fn device_of(&self, buffer: &Buffer) -> Option<&Arc<dyn Device>> {
+        let id = Some(buffer.device()).filter(|id| !id.is_host())?;
+        self.devices.iter().find(|device| device.id() == *id)
     }
 
     /// Registers all of a pool, which blocks.
-    pub(crate) fn pin_pool(&self, pool: &Buffer) -> Result<()> {
+    pub(crate) fn pin_pool(&self, pool: &Buffer, card: &Arc<Card>, peer_reads: bool) -> Result<()> {
         // Transfers stage it, and their routes say why.
         if self.registrar.check_pages(pool).is_err() {
             return Ok(());
         }
         let whole = pool.address().expose_provenance()..pool.address().addr() + pool.len();
-        let needs = self.needs(pool, whole, [true, false]);
-        needs
-            .iter()
-            .try_for_each(|need| self.registrar.find_or_register(need, &self.devices).map(drop))
+        let need = Purpose { peer_reads, is_forced: false }.need(card, pool, whole);
+        self.note(&need, &self.registrar.find_or_register(&need, &self.devices)?);
+        Ok(())
     }
 
-    /// `is_staging` is for memory that did not go through `admit`: only the engine's staging skips it.
-    pub(crate) async fn pin(&self, region: &Region, is_staging: bool) -> Result<Pins> {
-        let mut used = HashMap::<_, (&Buffer, Range<usize>)>::new();
-        for run in region.runs() {
-            let (_, all) = used.entry(id(run.buffer)).or_insert((run.buffer, addresses(&run)));
-            *all = hull(all, &addresses(&run));
+    /// Registers each stripe with its card.
+    pub(crate) async fn pin(
+        &self,
+        stripes: Vec<(Region, Arc<Card>)>,
+        purpose: Purpose,
+    ) -> Result<Pins> {
+        let mut needs = HashMap::<_, Need>::new();
+        for (stripe, card) in stripes {
+            for run in stripe.runs() {
+                let new = || purpose.need(&card, run.buffer, addresses(&run));
+                let all = &mut needs.entry((id(run.buffer), card.id)).or_insert_with(new).request;
+                all.addresses = hull(&all.addresses, &addresses(&run));
+            }
         }
-        if !is_staging {
-            used.values().try_for_each(|(buffer, _)| self.registrar.check_pages(buffer))?;
+        if !purpose.is_forced {
+            needs.values().try_for_each(|need| self.registrar.check_pages(&need.request.buffer))?;
         }
-        let is_source = !region.is_writable();
-        let needs = used
-            .into_values()
-            .map(|(buffer, all)| self.needs(buffer, all, [is_source, is_staging]));
-        let needs = Vec::from_iter(needs.flatten());
-        if let Ok(found) = Pins::of(&needs, |need| self.registrar.find(need).ok_or(())) {
-            return Ok(found);
+        let needs = Arc::new(needs);
+        let found = needs.iter().map(|(key, need)| Some((*key, self.registrar.find(need)?)));
+        let pins: HashMap<_, _> = match found.collect::<Option<_>>() {
+            Some(found) => found,
+            None => {
+                // This holds the buffers but not the region, so a cancel does not wait for it.
+                let (registrar, devices) = (self.registrar.clone(), self.devices.clone());
+                let needs = needs.clone();
+                let register = move || {
+                    let each = needs
+                        .iter()
+                        .map(|(key, need)| Ok((*key, registrar.find_or_register(need, &devices)?)));
+                    each.collect()
+                };
+                blocking(&Handle::current(), register).await?
+            }
+        };
+        needs.iter().for_each(|(key, need)| self.note(need, &pins[key]));
+        Ok(Pins(pins))
+    }
+
+    fn note(&self, need: &Need, registration: &Registration) {
+        if need.peer_reads && !registration.access.windows {
+            self.lacks_windows.get_or_init(|| need.why_no_windows());
         }
-        // This holds the buffers but not the region, so a cancel does not wait for it.
-        let Self { registrar, devices, .. } = self.clone();
-        let register = move || Pins::of(&needs, |need| registrar.find_or_register(need, &devices));
-        blocking(&Handle::current(), register).await
     }
 }
 
 impl Pins {
-    fn of<E>(needs: &[Need], get: impl Fn(&Need) -> Result<Registration, E>) -> Result<Self, E> {
-        let mut pins = HashMap::<_, Vec<_>>::new();
-        for need in needs {
-            pins.entry(id(&need.request.buffer)).or_default().push(get(need)?);
-        }
-        Ok(Self(pins))
+    /// For a buffer in one of that card's stripes.
+    pub(crate) fn of(&self, buffer: &Buffer, card: &Card) -> &Registration {
+        &self.0[&(id(buffer), card.id)]
     }
 
-    /// By rail, for one of the region's buffers.
-    pub(crate) fn of_buffer(&self, buffer: &Buffer) -> &[Registration] {
-        &self.0[&id(buffer)]
-    }
-
-    pub(crate) fn all(&self) -> impl Iterator<Item = &Registration> {
-        self.0.values().flatten()
+    pub(crate) fn have_windows(&self) -> bool {
+        self.0.values().all(|registration| registration.access.windows)
     }
 }

@@ -18,17 +18,15 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::oneshot};
-use transport_core::{
-    Error, Result,
-    transport::{Direction, FirstError},
-};
+use transport_core::{Error, Result, transport::FirstError};
 
 use crate::{
+    bring_up::{Maker, Plan},
     broken,
     card::Card,
     closed,
     pins::Held,
-    registration::Registration,
+    registration::{Registration, Reserved},
     send_queue::{Job, SendQueue},
     verbs::{Capacity, CompletionQueue, Path, QueueId, QueuePair, Request, Window, refusal},
 };
@@ -46,6 +44,10 @@ const ACTIVE: [u64; 2] = [0, 1];
 const PASSIVE: [u64; 2] = [2, 3];
 
 pub(crate) struct Rail {
+    /// As in its [`Plan`].
+    pub(crate) ends: [u8; 2],
+    /// Of the active pair, and of the passive one.
+    pub(crate) ids: [QueueId; 2],
     pub(crate) card: Arc<Card>,
     /// The most bytes, and the most segments, in one request.
     pub(crate) limits: (usize, usize),
@@ -55,6 +57,7 @@ pub(crate) struct Rail {
     pub(crate) failure: FirstError,
     runtime: Handle,
     link_limit: Duration,
+    _locked: Reserved,
 }
 
 /// Fields drop in order. A pair with bound windows cannot be destroyed, and memory is free only
@@ -92,51 +95,49 @@ struct DeferredDrop {
 }
 
 impl Rail {
-    /// A rail with up to `window` bytes in flight, in requests of up to `max_message`.
-    pub(crate) fn new(
-        card: &Arc<Card>,
-        (path, direction): (&Path, Direction),
-        [depth, window, max_message]: [usize; 3],
-        (failure, runtime, link_limit): (FirstError, Handle, Duration),
-    ) -> Result<Self> {
+    /// The plan's sizes are the depth of its queues, the most bytes in flight, and the most in a request.
+    pub(crate) fn new(plan: &Plan, maker: &Maker, failure: FirstError) -> Result<Self> {
+        let Plan { ends, card, path, sizes: [depth, window, max_message], .. } = plan.clone();
         let failed = |cause| refusal(format_args!("no queue on {}", card.nic.name), cause);
         let (attributes, receives) = (&card.nic.attributes, depth.min(128));
         let segments = attributes.max_sge.min(attributes.max_sge_rd).clamp(1, 16) as usize;
-        let completions =
-            CompletionQueue::new(&card.nic, 2 * (depth + receives)).map_err(failed)?;
+        let capacity = |segments| Capacity { sends: depth, receives, segments, inline_bytes: 0 };
+        let entries = 2 * (depth + receives);
+        let queue_bytes = capacity(segments).pinned_bytes() + capacity(1).pinned_bytes();
+        let _locked =
+            maker.registrar.reserve(queue_bytes + CompletionQueue::pinned_bytes(entries), 0)?;
+        let completions = CompletionQueue::new(&card.nic, entries).map_err(failed)?;
         let queue = |[batches, signals]: [u64; 2], segments, target_of, window| {
-            let capacity = Capacity { sends: depth, receives, segments, inline_bytes: 0 };
-            let mut pair =
-                QueuePair::new(&completions, capacity, path, target_of).map_err(failed)?;
+            let mut pair = QueuePair::new(&completions, capacity(segments), &path, target_of)
+                .map_err(failed)?;
             (0..receives).try_for_each(|_| pair.post_signal_receive(signals))?;
             Ok::<_, Error>(SendQueue::new(pair, batches, window))
         };
-        let active = queue(ACTIVE, segments, None, Some(window))?;
-        let passive = queue(PASSIVE, 1, Some(direction), None)?;
+        let active = queue(ACTIVE, segments, &[], Some(window))?;
+        let passive = queue(PASSIVE, 1, maker.directions, None)?;
+        let ids = [active.pair.id, passive.pair.id];
         let (windows, exposed, free_windows, revoked, last_job) = Default::default();
         let state = State { windows, passive, active, exposed, free_windows, revoked, last_job };
         Ok(Self {
+            ends,
+            ids,
             card: card.clone(),
             limits: (max_message.min(window / 4).max(1), segments),
             state: Mutex::new(Some(state)),
             completions,
             failure,
-            runtime,
-            link_limit,
+            runtime: maker.runtime.clone(),
+            link_limit: maker.link_limit,
+            _locked,
         })
-    }
-
-    /// Of the active pair, and of the passive one.
-    pub(crate) fn ids(&self) -> Result<[QueueId; 2]> {
-        self.with(|state, _| Ok([state.active.pair.id, state.passive.pair.id]))
     }
 
     pub(crate) fn connect(&self, path: &Path, [active, passive]: [QueueId; 2]) -> Result<()> {
-        self.with(|state, _| {
+        let connected = self.with(|state, _| {
             let connected = state.active.pair.connect(path, passive);
-            let connected = connected.and_then(|()| state.passive.pair.connect(path, active));
-            connected.map_err(|cause| Error::io(&self.card.nic.name, cause))
-        })
+            Ok(connected.and_then(|()| state.passive.pair.connect(path, active)))
+        });
+        connected?.map_err(|cause| refusal(&self.card.nic.name, cause))
     }
 
     /// Changes the state and posts what that allows. Any error ends the link.

@@ -3,17 +3,22 @@
 use std::{
     io,
     ops::{Deref, Range},
-    os::fd::AsFd,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use transport_core::{
-    Buffer, Code, Device, Error, HandleKind, MemoryHandle, Result,
-    transport::{LockedMemory, Registered, RegistrationCache, RegistrationRequest},
+    Buffer, Code, Device, Error, Result,
+    transport::{FirstError, LockedMemory, Registered, RegistrationCache, RegistrationRequest},
 };
 
 use crate::{
     card::Card,
+    gpudirect::History,
     verbs::{Access, ForkSafety, MemoryRegion, Nic},
 };
 
@@ -24,6 +29,14 @@ const MAX_ENTRIES: usize = 4096;
 /// From this size on, `malloc` gives an allocation pages of its own.
 const ALWAYS_MAPPED: usize = 32 << 20;
 
+/// Under a lower limit on locked memory, staging would move less than 64 KiB at a time.
+const MIN_LIMIT: usize = 4 << 20;
+/// Under a lower one, every link is frugal.
+const LOW_LIMIT: usize = 64 << 20;
+
+/// The locked memory of this process's links: their queues, and their buffers for frames.
+static LINK_BYTES: AtomicUsize = AtomicUsize::new(0);
+
 /// An entry of the cache. It is not evicted while it is held.
 pub(crate) type Registration = Arc<Registered<Counted>>;
 
@@ -31,6 +44,8 @@ pub(crate) type Registration = Arc<Registered<Counted>>;
 pub(crate) struct Counted {
     region: MemoryRegion,
     card: Arc<Card>,
+    /// Each [`Reader`] that has its key.
+    readers: Mutex<Vec<u64>>,
 }
 
 impl Counted {
@@ -38,7 +53,7 @@ impl Counted {
         let mut stats = card.stats.lock();
         stats.registrations += 1;
         stats.registered_bytes += region.addresses.len() as u64;
-        Self { region, card: card.clone() }
+        Self { region, card: card.clone(), readers: Mutex::default() }
     }
 }
 
@@ -56,12 +71,11 @@ impl Drop for Counted {
     }
 }
 
-/// Memory that one card has to reach, and what the peer may be going to do with it.
+/// Memory that one card has to reach, and whether the peer may be going to read it.
 pub(crate) struct Need {
     pub(crate) card: Arc<Card>,
     pub(crate) request: RegistrationRequest,
     pub(crate) peer_reads: bool,
-    pub(crate) peer_writes: bool,
 }
 
 impl Need {
@@ -69,8 +83,17 @@ impl Need {
         !self.peer_reads || region.access.windows || region.access.remote_read
     }
 
+    /// Why its registration has no windows, if it has none.
+    pub(crate) fn why_no_windows(&self) -> String {
+        match (self.card.nic.has_windows, self.request.buffer.is_writable()) {
+            (false, _) => format!("{} has no memory windows", self.card.nic.name),
+            (true, false) => "read-only memory can have no memory windows".into(),
+            (true, true) => "a dma-buf can have no memory windows".into(),
+        }
+    }
+
     /// Where no window can be bound, the peer reads by the key of the whole region.
-    fn access(&self, can_have_windows: bool) -> Access {
+    pub(crate) fn access(&self, can_have_windows: bool) -> Access {
         // A window needs its region to be writable.
         let local_write = self.request.buffer.is_writable();
         let windows = can_have_windows && local_write && self.card.nic.has_windows;
@@ -79,16 +102,66 @@ impl Need {
 }
 
 /// The registrations of all the cards of one [`Rdma`](crate::Rdma).
-pub(crate) struct Registrar(RegistrationCache<Counted>, ForkSafety);
+pub(crate) struct Registrar {
+    cache: RegistrationCache<Counted>,
+    forks: ForkSafety,
+    history: History,
+}
 
 impl Registrar {
     pub(crate) fn new(cache_bytes: usize, forks: ForkSafety) -> Self {
         let cache = RegistrationCache::new(cache_bytes, MAX_ENTRIES);
-        Self(cache.with_remedy("register the pool, or raise `Rdma::cache_bytes`"), forks)
+        let cache = cache.with_remedy("register the pool, or raise `Rdma::cache_bytes`");
+        Self { cache, forks, history: History::default() }
     }
 
     pub(crate) fn locked_memory_limit(&self) -> Option<usize> {
-        self.0.locked_memory_limit()
+        self.cache.locked_memory_limit()
+    }
+
+    /// Whether a new link should take as little as it can. Fails if the limit makes any link useless.
+    pub(crate) fn is_short_of_locked_memory(&self) -> Result<bool> {
+        match self.locked_memory_limit() {
+            Some(limit @ ..MIN_LIMIT) => {
+                let why =
+                    format!("locked memory is limited to {limit}, and a link needs {MIN_LIMIT}");
+                Err(Error::new(Code::PermissionDenied, why)
+                    .with_remedy("run `ulimit -l unlimited`, or give the container CAP_IPC_LOCK"))
+            }
+            Some(limit) => Ok(limit < LOW_LIMIT || LINK_BYTES.load(Relaxed) > limit / 8),
+            None => Ok(false),
+        }
+    }
+
+    /// Makes room for a link's `queues`, which the driver pins, and for the `buffers` that it is about
+    /// to register. Links get up to half of the limit. This blocks.
+    pub(crate) fn reserve(&self, queues: usize, buffers: usize) -> Result<Reserved> {
+        let (bytes, limit) = (queues + buffers, self.locked_memory_limit().unwrap_or(usize::MAX));
+        let all = LINK_BYTES.fetch_add(bytes, Relaxed) + bytes;
+        let reserved = Reserved { bytes, _queues: LockedMemory::new(queues) };
+        if all > limit / 2 {
+            return Err(LockedMemory::error(
+                bytes,
+                "the links to other peers have taken their half",
+            ));
+        }
+        // The last quarter is for staging.
+        if LockedMemory::total() + buffers > limit / 4 * 3 {
+            self.cache.evict_idle();
+        }
+        Ok(reserved)
+    }
+
+    /// The peer of the link that ends with `link`.
+    pub(crate) fn reader(self: &Arc<Self>, link: FirstError, runtime: &Handle) -> Reader {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let (id, ended) = (IDS.fetch_add(1, Relaxed), link.clone());
+        let revocation = Revocation(self.clone(), id);
+        runtime.spawn(async move {
+            ended.wait().await;
+            tokio::task::spawn_blocking(move || drop(revocation));
+        });
+        Reader { id, link }
     }
 
     /// Refuses host memory whose registration would take its neighbours on the heap from a forked
@@ -96,7 +169,8 @@ impl Registrar {
     pub(crate) fn check_pages(&self, buffer: &Buffer) -> Result<()> {
         let is_aligned = (buffer.address().addr() | buffer.len()).is_multiple_of(page_size());
         let has_own_pages = is_aligned || buffer.len() >= ALWAYS_MAPPED;
-        if self.1 == ForkSafety::ChildGetsCopies || has_own_pages || !buffer.device().is_host() {
+        if self.forks == ForkSafety::ChildGetsCopies || has_own_pages || !buffer.device().is_host()
+        {
             return Ok(());
         }
         let why = "it may share a page with other data, which a forked child would lose";
@@ -105,7 +179,7 @@ impl Registrar {
     }
 
     pub(crate) fn find(&self, need: &Need) -> Option<Registration> {
-        self.0.find(&need.request, |region| need.is_met_by(region))
+        self.cache.find(&need.request, |region| need.is_met_by(region))
     }
 
     /// This blocks.
@@ -117,11 +191,11 @@ impl Registrar {
         let register = |addresses| {
             let region = match need.request.buffer.device().is_host() {
                 true => self.register_host(&need.card.nic, addresses, need.access(true)),
-                false => register_device(need, addresses, devices),
+                false => self.history.register(need, addresses, devices),
             };
             region.map(|region| Counted::new(region, &need.card))
         };
-        self.0.find_or_register(&need.request, |region| need.is_met_by(region), register)
+        self.cache.find_or_register(&need.request, |region| need.is_met_by(region), register)
     }
 
     /// Registers host memory that a link sends from and receives into, and no peer can reach.
@@ -132,7 +206,7 @@ impl Registrar {
     ) -> Result<Registered<MemoryRegion>> {
         let access = Access { local_write: true, windows: false, remote_read: false };
         let whole = RegistrationRequest::whole(memory).addresses;
-        self.0.register_uncached(memory, whole, |whole| self.register_host(nic, whole, access))
+        self.cache.register_uncached(memory, whole, |whole| self.register_host(nic, whole, access))
     }
 
     fn register_host(
@@ -157,38 +231,42 @@ impl Registrar {
     }
 }
 
-/// GPUDirect: through a dma-buf, or else through a peer-memory module.
-fn register_device(
-    need: &Need,
-    addresses: Range<usize>,
-    devices: &[Arc<dyn Device>],
-) -> Result<MemoryRegion> {
-    let (nic, buffer) = (&need.card.nic, &need.request.buffer);
-    let device = devices.iter().find(|device| device.id() == *buffer.device());
-    let device = device.ok_or_else(|| Error::invalid(format!("{} is unknown", buffer.device())))?;
-    let register = |kind| {
-        let access = need.access(kind == HandleKind::Address);
-        let region = match device.exports(kind).and_then(|()| device.export(buffer, kind))? {
-            MemoryHandle::DmaBuf(file, offset) => {
-                let offset = offset + (addresses.start - buffer.address().addr()) as u64;
-                MemoryRegion::of_dma_buf(nic, (file.as_fd(), offset), addresses.clone(), access)
-            }
-            MemoryHandle::Address(_) => MemoryRegion::new(nic, addresses.clone(), access),
-            _ => Err(io::ErrorKind::Unsupported.into()),
-        };
-        region.map_err(|cause| Error::new(Code::FailedPrecondition, cause.to_string()))
-    };
-    // Only a registration by address can have the windows that a peer writes through.
-    let mut kinds = [(HandleKind::DmaBuf, "as a dma-buf"), (HandleKind::Address, "by address")];
-    kinds.rotate_left(need.peer_writes.into());
-    let [(one, this), (other, that)] = kinds;
-    register(one).or_else(|first| {
-        register(other).map_err(|second| {
-            let (first, second, name) = (first.message(), second.message(), &nic.name);
-            let why = format!("{name} takes it neither {this} ({first}) nor {that} ({second})");
-            Error::new(Code::FailedPrecondition, why)
-        })
-    })
+/// Locked memory of a link's own, which counts until this drops.
+pub(crate) struct Reserved {
+    bytes: usize,
+    _queues: LockedMemory,
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        LINK_BYTES.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// The peer of one link, as a holder of keys to whole registrations.
+pub(crate) struct Reader {
+    id: u64,
+    link: FirstError,
+}
+
+impl Reader {
+    /// Call this before the peer is sent the key, which then stops working when the link ends.
+    pub(crate) fn admit(&self, registration: &Registration) -> Result<()> {
+        let readers = &mut *registration.readers.lock();
+        if !readers.contains(&self.id) {
+            readers.push(self.id);
+        }
+        self.link.check()
+    }
+}
+
+/// When dropped, removes the registrations whose keys a [`Reader`] has.
+struct Revocation(Arc<Registrar>, u64);
+
+impl Drop for Revocation {
+    fn drop(&mut self) {
+        self.0.cache.remove(|registration| registration.readers.lock().contains(&self.1));
+    }
 }
 
 pub(crate) fn page_size() -> usize {

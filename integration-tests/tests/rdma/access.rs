@@ -5,14 +5,22 @@ use std::{
     time::Duration,
 };
 
-use integration_tests::data::{assert_pattern, assert_same, blank, bytes, eventually, has_landed};
+use integration_tests::{
+    Accelerator,
+    data::{assert_pattern, assert_same, blank, bytes, eventually, eventually_within, has_landed},
+};
 use libtest_mimic::Trial;
 use tensorlane::{
     Code, DeviceId, Rdma, Region, Result, Tensor, Worker, async_trait, block_on,
     transport::{Direction, Link, MemoryManager, Pairing, Transport},
 };
 
-use crate::{both_ways, pair::MIB};
+use crate::{
+    both_ways,
+    devices::gpu,
+    pair::{MIB, Pair},
+    stand_in::{get, on_card, set},
+};
 
 const LEN: usize = 128 << 10;
 
@@ -24,6 +32,10 @@ pub fn trials() -> Vec<Trial> {
     ]
     .into_iter()
     .flatten()
+    .chain([
+        on_card("bnxt_re", "a_removed_peer_loses_the_key_of_a_whole_pool", removed_peer),
+        on_card("mlx5", "gpu_memory_gets_windows_if_it_can_and_the_route_says", gpu_windows),
+    ])
     .collect()
 }
 
@@ -70,7 +82,7 @@ impl End {
 
     /// Reads or writes what `descriptor` exposes, and returns the memory that it used here.
     async fn reach(&self, descriptor: &[u8], seed: u64) -> (Result<()>, Tensor) {
-        let (link, local) = (&self.links()[0], bytes(LEN, seed));
+        let (link, local) = (self.links().pop().unwrap(), bytes(LEN, seed));
         let outcome = match link.direction() {
             Direction::Pull => link.pull(descriptor, 0, Region::destination(&local).unwrap()).await,
             Direction::Push => {
@@ -151,4 +163,53 @@ fn cancel(mode: Direction) {
         early && peer.links().len() == links
     });
     assert!(kept_the_link);
+}
+
+fn removed_peer() {
+    let (owner, pool) = (End::new("owner", Direction::Pull, None), bytes(LEN, 1));
+    let [peer, other] = ["peer", "other"].map(|name| End::new(name, Direction::Pull, Some(&owner)));
+    owner.0.register(&pool).unwrap();
+    let detail = block_on(owner.0.route("peer", &DeviceId::CPU, &DeviceId::CPU)).unwrap().detail;
+    in_runtime(async {
+        let mut exposure = owner.links()[0].expose(Region::source(&pool).unwrap()).await.unwrap();
+        let descriptor = exposure.descriptor().to_vec();
+        exposure.pulled().unwrap();
+        drop(exposure);
+        // With no window, the key outlives its transfer.
+        assert_pattern(peer.reach(&descriptor, 2).await.1, LEN, 1);
+
+        owner.0.remove_peer("peer").unwrap();
+        drop(peer);
+        eventually_within(Duration::from_secs(10), || get("live:readable") == 0);
+        let back = End::new("peer-again", Direction::Pull, Some(&owner));
+        let (outcome, local) = back.reach(&descriptor, 3).await;
+        assert_eq!(outcome.unwrap_err().code(), Code::Unavailable);
+        assert_pattern(local, LEN, 3);
+    });
+    let registrations = || owner.1.0.stats()[0].registrations;
+    for _ in 0..2 {
+        owner.0.send("other", "k", &pool).unwrap();
+        assert_pattern(other.0.recv("owner", "k").wait().unwrap(), LEN, 1);
+        assert_eq!(registrations(), 2);
+    }
+    assert!(
+        detail.ends_with("whole registrations here, as rxe0 has no memory windows"),
+        "{detail}"
+    );
+}
+
+fn gpu_windows() {
+    let (pair, gpu) = (Pair::new(Direction::Pull), gpu(true));
+    let send = |seed| {
+        let source = gpu.upload_later(gpu.blank(LEN), &bytes(LEN, seed), 1);
+        assert_pattern(pair.transfer(&source, blank(LEN)), LEN, seed);
+        (get("live:readable"), pair.route().detail, source)
+    };
+    let (readable, detail, _) = send(1);
+    assert!(readable == 0 && detail.ends_with("only the range of each transfer here"), "{detail}");
+    // As without a peer-memory module.
+    set("fail:ibv_reg_mr:rxe0", libc::EFAULT);
+    let (readable, detail, _) = send(2);
+    assert!(readable == 1 && detail.ends_with("a dma-buf can have no memory windows"), "{detail}");
+    assert_eq!(pair.counters().map(|it| it.staged_bytes), [0, 0]);
 }

@@ -15,7 +15,7 @@ use crate::{
     pair::{MIB, Pair, moved},
 };
 
-fn gpu(registrable: bool) -> Gpu {
+pub fn gpu(registrable: bool) -> Gpu {
     cuda_stand_in::install().set("host_backed", registrable.into());
     Gpu::new(0)
 }
@@ -44,8 +44,8 @@ pub fn trials() -> Vec<Trial> {
         pair.transfer(source, &out);
         let added =
             Vec::from_iter(counts().iter().zip(before).map(|(after, before)| after - before));
-        // Each side tries a dma-buf first, which this card refuses, unless it needs windows.
-        assert_eq!(added, [if mode == Direction::Pull { 2 } else { 0 }, 1, 0]);
+        // Neither side asks for a dma-buf, which could have no windows.
+        assert_eq!(added, [0, 1, 0]);
         assert_eq!(
             (moved(&pair.mover()), pair.counters().map(|it| it.staged_bytes)),
             (MIB, [0, 0])

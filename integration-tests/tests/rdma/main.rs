@@ -7,6 +7,7 @@ mod command;
 mod devices;
 mod fabric;
 mod memory;
+mod nearest;
 mod pair;
 mod paths;
 mod settings;
@@ -103,6 +104,7 @@ fn main() -> ExitCode {
         devices::trials,
         cards::trials,
         settings::trials,
+        nearest::trials,
         command::trials,
         fabric::trials,
     ];

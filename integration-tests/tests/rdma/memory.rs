@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use integration_tests::data::{assert_pattern, blank, bytes, eventually, fill};
+use integration_tests::data::{assert_pattern, assert_same, blank, bytes, eventually, fill};
 use libtest_mimic::Trial;
-use tensorlane::{Buffer, DType, DeviceId, Tensor, transport::Direction};
+use tensorlane::{Buffer, Bundle, Code, DType, DeviceId, Tensor, transport::Direction};
 
 use crate::{
     MODES, both_ways, in_copy,
@@ -31,6 +31,14 @@ pub fn trials() -> Vec<Trial> {
             },
         ),
     ];
+    let name = "with_2_mib_of_locked_memory_it_yields_to_tcp";
+    trials.push(limited(name, 2 * MIB, || {
+        let route =
+            Pair::with(Direction::Pull, |it| it, |it| it.transports(["rdma", "tcp"])).route();
+        let (_, why) = route.rejected.iter().find(|(name, _)| name == "rdma").unwrap();
+        assert!(why.code() == Code::PermissionDenied && why.message().contains("2097152"), "{why}");
+    }));
+    trials.push(trial("small_single_use_buffers_are_staged_and_not_registered", single_use));
     trials.extend(both_ways("a_pool_is_registered_once_and_the_cache_stays_bounded", cache));
     trials.extend(both_ways("read_only_memory_is_sent_without_a_copy", |mode| {
         let (pair, owner) = (Pair::new(mode), bytes(MIB, 1));
@@ -124,4 +132,29 @@ fn same_address() {
         assert_pattern(pair.transfer(source, blank(MIB)), MIB, seed);
         eventually(|| pair.cards()[0].registered_bytes == 0);
     }
+}
+
+/// As Python makes them, for each call.
+fn single_use() {
+    let once = |tensor: Tensor| {
+        tensor.buffer().mark_single_use();
+        tensor
+    };
+    let (pair, len) = (Pair::new(Direction::Pull), 65 << 10);
+    let send = |members: u64, len| {
+        let before = pair.cards().map(|it| it.registrations);
+        let source = Bundle::list((0..members).map(|seed| once(bytes(len, seed))));
+        let out = Bundle::list((0..members).map(|_| once(blank(len))));
+        assert_same(pair.transfer(source.clone(), out), source);
+        [0, 1].map(|at| pair.cards()[at].registrations - before[at])
+    };
+    // The first is of a staging slot.
+    assert_eq!([1, 1, 1, 8].map(|members| send(members, len)), [[1; 2], [0; 2], [0; 2], [0; 2]]);
+    assert!(pair.route().staging_reason.unwrap().to_string().contains("`register`"));
+
+    assert_eq!(send(1, 256 << 10), [1; 2]);
+    let pool = once(bytes(len, 1));
+    pair.sender.register(&pool).unwrap();
+    assert_pattern(pair.transfer(pool, blank(len)), len, 1);
+    assert_eq!(pair.counters().map(|it| it.staged_bytes as usize), [11 * len; 2]);
 }

@@ -30,6 +30,16 @@ impl Pair {
     ) -> Self {
         let rdma =
             crate::devices().map(|device| tune(Rdma::default().mode(mode).devices([device])));
+        Self::over(rdma, mode, build)
+    }
+
+    /// Neither side is given a mode, and neither has a GPU, so they push.
+    pub fn by_default(tune: impl Fn(Rdma) -> Rdma) -> Self {
+        let rdma = crate::devices().map(|device| tune(Rdma::default().devices([device])));
+        Self::over(rdma, Direction::Push, |builder| builder.cuda(None))
+    }
+
+    pub fn over(rdma: [Rdma; 2], mode: Direction, build: impl Fn(Builder) -> Builder) -> Self {
         let start = |name, rdma: &Rdma| {
             let builder =
                 integration_tests::data::bulk_worker(name).transport(Arc::new(rdma.clone()));
@@ -44,7 +54,11 @@ impl Pair {
     }
 
     pub fn route(&self) -> Route {
-        block_on(self.sender.route("receiver", &DeviceId::CPU, &DeviceId::CPU)).unwrap()
+        self.route_from(&DeviceId::CPU)
+    }
+
+    pub fn route_from(&self, device: &DeviceId) -> Route {
+        block_on(self.sender.route("receiver", device, &DeviceId::CPU)).unwrap()
     }
 
     pub fn transfer(&self, value: impl Into<Value>, out: impl Into<Value>) -> Value {

@@ -59,6 +59,11 @@ impl CompletionQueue {
         Ok(Arc::new(Self { queue, channel }))
     }
 
+    /// What a card pins for such a queue.
+    pub(crate) fn pinned_bytes(entries: usize) -> usize {
+        (64 * (entries + 1).next_power_of_two()).max(4096)
+    }
+
     pub(super) fn nic(&self) -> &Arc<Nic> {
         &self.channel.1
     }

@@ -40,6 +40,15 @@ pub(crate) struct Capacity {
     pub(crate) inline_bytes: usize,
 }
 
+impl Capacity {
+    /// What a card pins for such a pair. These are mlx5's sizes: each request has room for a bind.
+    pub(crate) fn pinned_bytes(self) -> usize {
+        let request = (192 + (16 * self.segments).max(self.inline_bytes + 4)).next_multiple_of(64);
+        let rings = [self.sends * request, self.receives * 16].map(usize::next_power_of_two);
+        (rings[0] + rings[1]).next_multiple_of(4096)
+    }
+}
+
 /// The attributes of the path from a port here to one of the peer's.
 #[derive(Clone, Debug)]
 pub(crate) struct Path {
@@ -57,21 +66,24 @@ pub(crate) struct Path {
 }
 
 impl QueuePair {
-    /// A pair that takes receives, but is not connected. With `target_of`, the peer may read or
-    /// write through it, as that direction needs.
+    /// A pair that takes receives, but is not connected. The peer may read or write
+    /// through it, as the directions in `target_of` need.
     pub(crate) fn new(
         completions: &Arc<CompletionQueue>,
         capacity: Capacity,
         path: &Path,
-        target_of: Option<Direction>,
+        target_of: &[Direction],
     ) -> io::Result<Self> {
         let mut this = Self::create(completions, capacity)?;
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         this.modify(ibv_qp_state::IBV_QPS_INIT, mask, |it| {
             (it.pkey_index, it.port_num) = (path.pkey_index, path.port);
-            it.qp_access_flags = target_of.map_or(0, |direction| match direction {
-                Direction::Pull => ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
-                Direction::Push => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
+            it.qp_access_flags = target_of.iter().fold(0, |flags, direction| {
+                flags
+                    | match direction {
+                        Direction::Pull => ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
+                        Direction::Push => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
+                    }
             });
         })?;
         Ok(this)
