@@ -27,7 +27,10 @@ pub(crate) fn offer(cards: &[Arc<Card>], options: &Options) -> Result<Vec<(Arc<C
     // A setting may be meant for the host's other ports.
     let mut leave_out = |why| match options.devices {
         Some(_) => Err(why),
-        None => Ok(drop(unsuitable.replace(why))),
+        None => {
+            unsuitable = Some(why);
+            Ok(())
+        }
     };
     for (card, number) in candidates(cards, options)? {
         match card.nic.port(number) {
