@@ -8,7 +8,7 @@ use integration_tests::{
     data::{assert_pattern, bytes},
 };
 use libtest_mimic::Trial;
-use tensorlane::transport::Direction;
+use tensorlane::{DType, Tensor, transport::Direction};
 
 use crate::{
     both_ways,
@@ -32,7 +32,7 @@ pub fn backends() -> [Backend; 3] {
 }
 
 pub fn trials() -> Vec<Trial> {
-    both_ways("device_memory_goes_through_the_card_and_is_flushed", |mode| {
+    let direct = both_ways("device_memory_goes_through_the_card_and_is_flushed", |mode| {
         let driver = cuda_stand_in::install();
         let counts = || {
             ["cuMemGetHandleForAddressRange", "cuFlushGPUDirectRDMAWrites", "cuMemcpyAsync"]
@@ -51,6 +51,26 @@ pub fn trials() -> Vec<Trial> {
             (MIB, [0, 0])
         );
         assert_pattern(gpu.download(&out), MIB, 1);
-    })
-    .into()
+    });
+    let packed = both_ways("short_runs_on_a_device_are_packed_by_its_kernel", |mode| {
+        let driver = cuda_stand_in::install();
+        let counts = || {
+            ["cuLaunchKernel", "cuMemcpyBatchAsync", "cuMemcpy2DAsync_v2"]
+                .map(|function| driver.get(&format!("calls:{function}")))
+        };
+        let (gpu, pair, len) = (gpu(true), Pair::new(mode), MIB / 4);
+        let transposed = |all: &Tensor| {
+            Tensor::strided(all.buffer().clone(), DType::U32, &[256; 2], Some(&[1, 256]), 0)
+                .unwrap()
+        };
+        let (source, out) = (gpu.upload_later(gpu.blank(len), &bytes(len, 1), 1), gpu.blank(len));
+        gpu.synchronize(1);
+        let [launches, batches, rows] = counts();
+        pair.transfer(transposed(&source), transposed(&out));
+        let slots = pair.counters().map(|it| it.staging_copies as i64);
+        assert!(slots.iter().all(|count| *count > 0), "{slots:?}");
+        assert_eq!(counts(), [launches + slots[0] + slots[1], batches, rows]);
+        assert_pattern(gpu.download(&out), len, 1);
+    });
+    direct.into_iter().chain(packed).collect()
 }
