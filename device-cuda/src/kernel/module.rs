@@ -116,8 +116,8 @@ impl Module {
     /// A driver that loads lazily does so here, and not at the first launch.
     fn kernel(&self) -> Result<Kernel> {
         let _current = self.context.enter()?;
-        // SAFETY: the module is live, and it writes one handle.
         let find = |name: &CStr| {
+            // SAFETY: the module is live, and it writes one handle.
             output(|it| unsafe { driver::cuModuleGetFunction(it, self.raw, name.as_ptr()) })
         };
         Ok(Kernel { copy: find(c"tensorlane_copy")?, cast: find(c"tensorlane_cast")? })
