@@ -84,6 +84,14 @@ fn backend(label: &str, mode: Direction) -> Backend {
     backend.shrink(if in_guest() { 64 } else { 1 })
 }
 
+/// With both devices in each process, so that each transfer chooses its rails.
+fn two_rails(label: &str, mode: Direction) -> Backend {
+    let backend = Backend::new(&format!("two_rails_{label}"), "rdma", move |builder| {
+        builder.transport(Arc::new(Rdma::default().mode(mode).devices(devices())))
+    });
+    backend.shrink(if in_guest() { 64 } else { 1 }).by_tier(&[], &[])
+}
+
 fn main() -> ExitCode {
     if env::var_os("TENSORLANE_TEST_RDMA").is_none() {
         let name = "rdma (skipped: it needs verbs devices; scripts/test-rdma runs it)";
@@ -96,6 +104,7 @@ fn main() -> ExitCode {
         backend("pull", Direction::Pull).by_tier(&[], &[DataPath]),
         backend("push", Direction::Push).by_tier(&[], &[DataPath, Transport]),
     ];
+    backends.extend(MODES.map(|(label, mode)| two_rails(label, mode)));
     backends.extend(devices::backends().map(|backend| backend.by_tier(&[], &[DataPath])));
     let more = [
         paths::trials,
