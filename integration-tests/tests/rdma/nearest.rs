@@ -143,7 +143,7 @@ fn host() {
     // Each member is in one stripe.
     let sources = Vec::from_iter((0..8).map(|seed| bytes(128 << 10, seed)));
     let [source, out] = [sources, (0..8).map(|_| blank(128 << 10)).collect()];
-    let [source, out] = [source, out].map(|all| Bundle::list(all));
+    let [source, out] = [source, out].map(Bundle::list);
     let bundle = added(&pair, || assert_same(pair.transfer(source.clone(), out), source));
     assert_eq!(bundle, [2, 2, MIB / 4].map(|it| on(&socket, it)));
 
