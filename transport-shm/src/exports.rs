@@ -5,7 +5,7 @@
 //!
 //! | Memory | The peer is told to close it |
 //! |---|---|
-//! | A registered pool | When its buffer drops, or its pieces are unmapped |
+//! | A pool: a buffer that is registered, or is sent again | When it drops, or its pieces are unmapped |
 //! | Any other | When its transfer ends |
 //!
 //! Closing waits for all the work on the peer's device, which may be waiting for us. So a transfer
@@ -15,7 +15,10 @@ use std::{
     any::Any,
     collections::BTreeMap,
     ops::Range,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -32,7 +35,7 @@ use crate::message::{Files, Message, Outbox};
 
 /// How long a transfer waits for the peer to close its memory.
 const PROMPT: Duration = Duration::from_millis(20);
-/// While more than so many bytes have waited for so long, only pools are exported.
+/// While more than so many bytes have waited for so long, only registered memory is exported.
 const MAX_OVERDUE: (usize, Duration) = (1 << 30, Duration::from_millis(250));
 const CHECK_PIECES_EVERY: Duration = Duration::from_secs(1);
 
@@ -49,6 +52,7 @@ pub(crate) struct Export {
 pub(crate) struct Exported {
     handle: Bytes,
     pieces: Option<Arc<dyn Pieces>>,
+    was_sent: AtomicBool,
     /// For a pool: its number on each link.
     ids: Mutex<Vec<(Weak<Exports>, u64)>>,
 }
@@ -65,7 +69,8 @@ impl Exported {
             MemoryHandle::IpcPieces(handle, pieces) => (handle.into(), Some(pieces)),
             _ => return Err(Error::new(Code::Internal, "the device gave another kind of handle")),
         };
-        buffer.attachment(0, || Ok(Self { handle, pieces, ids: Mutex::default() }))
+        let (was_sent, ids) = Default::default();
+        buffer.attachment(0, || Ok(Self { handle, pieces, was_sent, ids }))
     }
 }
 
@@ -118,7 +123,7 @@ impl Exports {
         Arc::new(Self { outbox, state: Mutex::default(), changed: Notify::new() })
     }
 
-    /// Whether memory that is not a pool may be exported now.
+    /// Whether memory that is not registered may be exported now.
     pub(crate) fn check_room(&self) -> Result<()> {
         let (state, (most, after)) = (self.state.lock(), MAX_OVERDUE);
         let waiting = state.open.values().take_while(|_| state.is_slow);
@@ -137,7 +142,8 @@ impl Exports {
     ) -> (Vec<Export>, Loan) {
         let mut state = self.state.lock();
         let pool_id = |(buffer, exported): &(Buffer, Arc<Exported>)| {
-            buffer.is_registered().then(|| self.pool_id(&mut state, buffer, exported))
+            let is_pool = exported.was_sent.swap(true, Relaxed) || buffer.is_registered();
+            is_pool.then(|| self.pool_id(&mut state, buffer, exported))
         };
         let pool_ids = Vec::from_iter(buffers.iter().map(pool_id));
         let first = state.next_id + 1;

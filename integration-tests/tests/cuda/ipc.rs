@@ -51,6 +51,20 @@ fn a_pool_stays_mapped_through_a_pause_and_is_closed_before_it_is_freed() {
 }
 
 #[test]
+fn a_buffer_that_is_sent_again_stays_mapped_from_then_on() {
+    let _driver = Driver::new();
+    let (gpu, worker) = (Arc::new(Gpu::new(0)), start("a"));
+    let (mut peer, (tensor, is_freed)) = (Peer::of(&worker), freed_on_drop(&gpu, MIB, 1));
+    for (mappings, opens) in [(0, 1), (1, 2), (1, 2), (1, 2)] {
+        assert_eq!(peer.receive(&worker, &tensor, bytes(MIB, 1)), None);
+        eventually(|| peer.get("live:mappings") == mappings);
+        assert_eq!(peer.get(OPENS), opens);
+    }
+    drop(tensor);
+    eventually(is_freed);
+}
+
+#[test]
 fn a_pool_that_two_peers_have_mapped_waits_for_both() {
     let _driver = Driver::new();
     let (gpu, workers) = (Arc::new(Gpu::new(0)), ["a", "a"].map(start));
