@@ -98,8 +98,8 @@ fn host_names_and_an_advertised_address_work() {
 
 #[test]
 fn an_older_or_newer_protocol_is_refused_with_both_versions() {
-    const OURS: &[u8; 16] = b"tensorlane\x05\0\x05\0\0\0";
-    for version in [1, 2, 3, 4, 6] {
+    const OURS: &[u8; 16] = b"tensorlane\x06\0\x06\0\0\0";
+    for version in [1, 2, 3, 4, 5, 7] {
         let theirs = [&b"tensorlane"[..], &[version, 0, version, 0, 0, 0]].concat();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (a, address) = (worker("a").start().unwrap(), listener.local_addr().unwrap());
@@ -109,7 +109,7 @@ fn an_older_or_newer_protocol_is_refused_with_both_versions() {
         stream.read_exact(&mut preamble).unwrap();
         assert_eq!(&preamble, OURS);
         stream.write_all(&theirs).unwrap();
-        let both = format!("wire protocol {version}, and this worker speaks wire protocol 5");
+        let both = format!("wire protocol {version}, and this worker speaks wire protocol 6");
         assert_error(&delivery.wait().unwrap_err(), Code::FailedPrecondition, &both);
 
         // One that dials in is told our version, and nothing more.

@@ -11,7 +11,7 @@ use std::{
 use tensorlane::{Tcp, Tensor, Worker};
 
 const SECRET: &[u8] = b"sixteen or more bytes";
-const PREAMBLE: &[u8] = b"tensorlane\x05\x00\x05\x00";
+const PREAMBLE: &[u8] = b"tensorlane\x06\x00\x06\x00";
 const ACK: u8 = 18;
 
 fn varint(mut number: u64) -> Vec<u8> {

@@ -17,7 +17,7 @@ use crate::{Code, Error, Result, value::codec};
 
 const MAGIC: &[u8; 10] = b"tensorlane";
 /// The one version of the wire protocol that this release speaks. Raise it with any change.
-const VERSION: u16 = 5;
+const VERSION: u16 = 6;
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const MAX_MESSAGE: usize = u16::MAX as usize;
 const TAG: usize = 16;
