@@ -182,7 +182,8 @@ fn rematched() {
 }
 
 fn disturbed(mode: Direction) {
-    let (pair, [near, far]) = (hosts(mode), [1, 6].map(Gpu::new));
+    // Host memory takes any of the first four cards, so only these two GPUs join cards 5 and 6.
+    let (pair, [near, far]) = (hosts(mode), [5, 6].map(Gpu::new));
     // The side that moves the bytes stages them, in several pieces.
     let (shape, whole) = ([5 * MIB / 512, 512], |it: Tensor| it.buffer().clone());
     let short_rows =
@@ -207,7 +208,7 @@ fn disturbed(mode: Direction) {
         assert_pattern(gpu.download(&out), LEN, 2);
     }
     sent.into_iter().for_each(|delivery| delivery.wait().unwrap());
-    assert_eq!(get("connected:card1:card6"), 2);
+    assert_eq!(get("connected:card5:card6"), 2);
 
     // Each of these is opened on a call, since the last value went to other cards.
     let cancelled = (0..5).any(|seed| {
