@@ -205,7 +205,8 @@ def pretend_torch(monkeypatch, stream):
     cuda = types.SimpleNamespace(
         is_initialized=lambda: True, current_device=lambda: 1, current_stream={1: stream}.get
     )
-    torch = types.SimpleNamespace(cuda=cuda, Tensor=Stream, nn=types.SimpleNamespace(Parameter=Stream))
+    nn = types.SimpleNamespace(Parameter=Stream)
+    torch = types.SimpleNamespace(cuda=cuda, Tensor=Stream, nn=nn)
     monkeypatch.setitem(sys.modules, "torch", torch)
 
 

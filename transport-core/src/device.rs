@@ -308,7 +308,6 @@ pub trait Device: Send + Sync + 'static {
 ///
 /// # Errors
 /// Those of [`Device::mark_for_host`].
-#[doc(hidden)]
 pub fn mark_for_host(devices: &[Arc<dyn Device>], stream: Stream) -> Result<Vec<Completion>> {
     devices.iter().filter_map(|device| device.mark_for_host(stream).transpose()).collect()
 }

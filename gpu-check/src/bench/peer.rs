@@ -5,7 +5,7 @@ use std::{
     process::Stdio,
 };
 
-use tensorlane::{Error, Result, block_on};
+use tensorlane::{Cuda, Error, Result, Tensor, block_on};
 
 use super::{
     Row,
@@ -80,18 +80,33 @@ pub(super) fn measure(transport: &str, shape: Shape) -> Result<()> {
     block_on(worker.close(None))
 }
 
+/// Another buffer over the same memory.
+fn borrowed(pool: &Tensor) -> Result<Tensor> {
+    let (len, device) = (pool.nbytes(), pool.device().clone());
+    // SAFETY: the pool is the owner, and holds its memory.
+    let buffer = unsafe { Cuda::import(pool.address(), len, device, false, pool.clone()) }?;
+    Tensor::from_buffer(buffer, pool.dtype(), pool.shape())
+}
+
 fn send(transport: &str, shape: Shape, receiver: &str) -> Result<()> {
     let (pools, worker) = (Pools::new()?, tensorlane::worker("sender").transports([transport]));
     let (pool, worker) = (pools.gpu.empty(shape.len()), worker.start()?);
     worker.add_peer("receiver", receiver)?;
     pools.fill(&pool)?;
-    let source = shape.view(&pool, &shape.shuffled(SOURCE_ORDER))?;
+    let order = shape.shuffled(SOURCE_ORDER);
+    // Until it is registered, each send has a buffer of its own, as from Python.
+    let next = || match pool.buffer().is_registered() {
+        true => shape.view(&pool, &order),
+        false => shape.view(&borrowed(&pool)?, &order),
+    };
+    let mut source = next()?;
     println!("{READY}");
     for line in io::stdin().lines() {
         match &*line.map_err(piped)? {
             SEND => worker.send("receiver", "k", &source)?.wait()?,
             _ => worker.register(&pool)?,
         }
+        source = next()?;
         println!("{READY}");
     }
     block_on(worker.close(None))

@@ -197,8 +197,10 @@ impl Buffer {
         }
     }
 
-    /// As [`shareable`](Self::shareable), but `FailedPrecondition` in place of ordinary memory.
-    #[doc(hidden)]
+    /// As [`shareable`](Self::shareable), but never ordinary memory in its place.
+    ///
+    /// # Errors
+    /// Those of `shareable`, and `FailedPrecondition` where the kernel refuses such files.
     pub fn sealed(len: usize) -> Result<Self> {
         if len == 0 {
             return Self::zeroed(0);

@@ -61,7 +61,6 @@ impl Worker {
     /// # Errors
     /// `Unimplemented` unless each region lies on one device and their copy function
     /// [casts](crate::CopyFunction::cast) these types.
-    #[doc(hidden)]
     pub async fn cast(&self, src: (Region, DType), dst: (Region, DType)) -> Result<()> {
         let [from, to] = [&src.0, &dst.0].map(|region| {
             let only = region.first_device().filter(|(_, len)| *len == region.len());
