@@ -79,6 +79,7 @@ functions! {
     cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     cuCtxPushCurrent_v2(context: CUcontext);
     cuCtxPopCurrent_v2(context: *mut CUcontext);
+    cuCtxSynchronize();
     cuCtxGetDevice(device: *mut CUdevice);
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
     cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
@@ -92,6 +93,7 @@ functions! {
         count: c_uint, attributes: *mut CUpointer_attribute, values: *mut *mut c_void,
         address: CUdeviceptr
     );
+    cuPointerGetAttribute(value: *mut c_void, attribute: CUpointer_attribute, address: CUdeviceptr);
     cuPointerSetAttribute(value: *const c_void, attribute: CUpointer_attribute, address: CUdeviceptr);
 
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
@@ -99,6 +101,7 @@ functions! {
     cuStreamDestroy_v2(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
     cuStreamQuery(stream: CUstream);
+    cuLaunchHostFunc(stream: CUstream, function: CUhostFn, argument: *mut c_void);
     cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
     cuEventCreate(event: *mut CUevent, flags: c_uint);

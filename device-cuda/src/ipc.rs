@@ -23,8 +23,9 @@ use transport_core::{
 use crate::{
     context::Context,
     driver::{self, Failure, clean_up, output},
-    pieces::{self, Reservation},
+    pieces,
     pointer::{Allocation, address, pointer},
+    reservation::Reservation,
     thread::Thread,
 };
 
@@ -182,8 +183,10 @@ impl Imports {
         };
         let handle: Handle = postcard::from_bytes(bytes).map_err(|_| malformed())?;
         let closer = self.closer.sender(|shares| shares.into_iter().for_each(drop))?;
-        let share =
-            Share { mapping: self.find_or_map(&handle, pieces)?, closed: watch::Sender::new(()) };
+        let share = Share {
+            mapping: self.find_or_map(&handle, pieces, &closer)?,
+            closed: watch::Sender::new(()),
+        };
         let (base, whole) = match &*share.mapping {
             Mapping::Whole(opened) => (opened.base, opened.len),
             Mapping::Pieces(reservation) => reservation.extent(),
@@ -198,7 +201,12 @@ impl Imports {
     }
 
     /// Two callers may both map the same memory, which does no harm.
-    fn find_or_map(&self, handle: &Handle, pieces: Option<&dyn Pieces>) -> Result<Arc<Mapping>> {
+    fn find_or_map(
+        &self,
+        handle: &Handle,
+        pieces: Option<&dyn Pieces>,
+        closer: &Sender<Share>,
+    ) -> Result<Arc<Mapping>> {
         if let Some(mapping) = self.open.lock().get(&handle.origin).and_then(Weak::upgrade) {
             return Ok(mapping);
         }
@@ -209,7 +217,13 @@ impl Imports {
             }
             (Memory::Whole(whole), None) => Mapping::Whole(Opened::new(&self.context, whole)?),
             (Memory::Pieces(lens), Some(pieces)) => {
-                Mapping::Pieces(Reservation::map(&self.context, lens, pieces)?)
+                let mut reservation = Reservation::new(&self.context, lens)?;
+                if let Err(why) = reservation.fill(pieces) {
+                    let mapping = Arc::new(Mapping::Pieces(reservation));
+                    let _ = closer.send(Share { mapping, closed: watch::Sender::new(()) });
+                    return Err(why);
+                }
+                Mapping::Pieces(reservation)
             }
             _ => return Err(malformed()),
         });

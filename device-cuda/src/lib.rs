@@ -16,6 +16,7 @@
 //! is not touched before a tensor on that device is. Calls leave the thread's current context as
 //! they found it.
 
+mod barrier;
 mod batch;
 mod context;
 mod copy_stream;
@@ -31,6 +32,7 @@ mod pieces;
 mod plan;
 mod pointer;
 mod pool;
+mod reservation;
 mod thread;
 mod window;
 
@@ -208,6 +210,7 @@ impl Cuda {
         for mark in marks {
             mark.await?;
         }
+        [&src, &dst].into_iter().filter(|it| !it.is_host()).try_for_each(pieces::check_mapped)?;
         let job = Job { src, dst, peer: peer.cloned(), cast };
         let copied = gpu.copy(job, options.stream_index).await;
         copied.map_err(|error| error.context(format_args!("a copy on {}", gpu.id())))

@@ -7,20 +7,21 @@
 use std::{
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
+    ops::Range,
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
     sync::Arc,
 };
 
 use cudarc::driver::sys::{
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemGenericAllocationHandle,
-    CUmemLocation, CUmemLocationType, CUpointer_attribute::*,
+    CUmemAllocationHandleType, CUmemGenericAllocationHandle,
+    CUpointer_attribute::{self, *},
 };
-use transport_core::{Buffer, Code, Error, PieceHandle, Pieces, Result};
+use transport_core::{Buffer, Code, Error, PieceHandle, Pieces, Region, Result};
 
 use crate::{
     context::Context,
     driver::{self, Failure, clean_up, output},
-    pointer::{address, attributes, pointer},
+    pointer::{address, attribute, attributes, pointer},
 };
 
 const AS_FILE: CUmemAllocationHandleType =
@@ -34,25 +35,33 @@ const GRANULE: u64 = 2 << 20;
 struct Piece {
     base: u64,
     len: u64,
-    /// Never used twice in a process.
-    id: u64,
+    /// Of the mapping, and of the memory behind it. Neither is used twice in a process.
+    ids: [u64; 2],
 }
 
 impl Piece {
     /// The one that `address` lies in, if any. Memory of any other kind counts as one piece.
     fn at(address: u64) -> Result<Option<Self>, Failure> {
-        let [memory_type, id, base, len] = attributes(
-            address,
-            [
-                CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                CU_POINTER_ATTRIBUTE_BUFFER_ID,
-                CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
-                CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
-            ],
-        )?;
+        const NAMES: [CUpointer_attribute; 5] = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID,
+            CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+            CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
+        ];
+        // The call for several attributes is not documented to know the last three.
+        let [memory_type, id, block, base, len] = match attributes(address, NAMES) {
+            Ok(all @ [memory_type, .., len]) if memory_type == 0 || len > 0 => all,
+            _ => attributes(address, [NAMES[0]]).map(|_| NAMES.map(|it| attribute(address, it)))?,
+        };
         let is_inside = address.checked_sub(base).is_some_and(|offset| offset < len);
         let (base, len) = if is_inside { (base, len) } else { (address, u64::MAX - address) };
-        Ok((memory_type != 0).then_some(Self { base, len, id }))
+        Ok((memory_type != 0).then_some(Self { base, len, ids: [id, block] }))
+    }
+
+    /// Where the piece or the unmapped granule at `address` ends.
+    fn end(piece: Option<Self>, address: u64) -> u64 {
+        piece.map_or((address + 1).next_multiple_of(GRANULE), |it| it.base.saturating_add(it.len))
     }
 
     /// Those that `buffer` lies in, with `None` for each granule of it that is not mapped.
@@ -60,8 +69,7 @@ impl Piece {
         let (mut at, mut all) = (address(buffer), Vec::new());
         while at < address(buffer) + buffer.len() as u64 {
             let piece = Self::at(at)?;
-            at = piece
-                .map_or((at + 1).next_multiple_of(GRANULE), |it| it.base.saturating_add(it.len));
+            at = Self::end(piece, at);
             all.push(piece);
         }
         Ok(all)
@@ -78,10 +86,54 @@ fn fingerprint(pieces: impl Hash) -> u64 {
 pub(crate) fn backing(buffer: &Buffer) -> Result<u64> {
     let pieces = Piece::all_of(buffer)?;
     if pieces.iter().all(Option::is_none) {
-        let why = format!("{buffer:?} has been freed or unmapped, as by a model that is asleep");
-        return Err(Error::new(Code::FailedPrecondition, why));
+        return Err(unmapped(buffer));
     }
     Ok(fingerprint(pieces))
+}
+
+fn unmapped(buffer: &Buffer) -> Error {
+    let why =
+        format!("the memory in {buffer:?} is freed or unmapped, as by a model that is asleep");
+    Error::new(Code::FailedPrecondition, why)
+}
+
+/// The addresses in a buffer at which nothing is mapped, in order.
+struct Gaps(Vec<Range<u64>>);
+
+impl Gaps {
+    fn of(buffer: &Buffer) -> Result<Self> {
+        let (mut at, mut gaps) = (address(buffer), Vec::new());
+        for piece in Piece::all_of(buffer)? {
+            let end = Piece::end(piece, at);
+            gaps.extend(piece.is_none().then_some(at..end));
+            at = end;
+        }
+        Ok(Self(gaps))
+    }
+
+    fn meet(&self, region: &Region) -> bool {
+        !self.0.is_empty()
+            && region.runs().any(|run| {
+                let start = run.address().addr() as u64;
+                let next = self.0.get(self.0.partition_point(|gap| gap.end <= start));
+                next.is_some_and(|gap| gap.start < start + run.len as u64)
+            })
+    }
+}
+
+/// Refuses a region on a GPU that reaches into a gap. A kernel that did would end the context.
+pub(crate) fn check_mapped(region: &Region) -> Result<()> {
+    let mut at = 0;
+    for view in region.views() {
+        let (buffer, part) = (view.buffer, region.slice(at..at + view.range.len()));
+        // The engine drops what is attached when the mappings change, but a copy by hand does not.
+        let known = buffer.attachment(0, || Gaps::of(buffer))?;
+        if known.meet(&part) && Gaps::of(buffer)?.meet(&part) {
+            return Err(unmapped(buffer));
+        }
+        at += part.len();
+    }
+    Ok(())
 }
 
 /// The driver leaves the descriptors that it makes open in programs that this one runs, where they
@@ -92,7 +144,7 @@ pub(crate) fn close_on_exec(file: &OwnedFd) {
 }
 
 /// A reference to a piece. A mapping or a shareable handle keeps the piece without it.
-struct Retained(CUmemGenericAllocationHandle);
+pub(crate) struct Retained(pub(crate) CUmemGenericAllocationHandle);
 
 impl Retained {
     fn at(address: u64) -> Result<Self, Failure> {
@@ -116,7 +168,7 @@ impl Retained {
         Ok(PieceHandle::File(file))
     }
 
-    fn import(handle: &mut PieceHandle) -> Result<Self> {
+    pub(crate) fn import(handle: &mut PieceHandle) -> Result<Self> {
         let (shared, kind) = match handle {
             PieceHandle::File(file) => (pointer(file.as_raw_fd() as u64), AS_FILE),
             PieceHandle::Bytes(it) if it.len() == FABRIC_HANDLE_LEN => (it.as_mut_ptr(), AS_FABRIC),
@@ -212,79 +264,5 @@ impl Pieces for Exported {
 impl fmt::Debug for Exported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} pieces", self.pieces.len())
-    }
-}
-
-/// Another process's pieces, mapped here side by side. They outlive that process's own mapping.
-pub(crate) struct Reservation {
-    context: Arc<Context>,
-    base: u64,
-    len: u64,
-    /// The lengths of those that are mapped so far.
-    mapped: Vec<u64>,
-}
-
-impl Reservation {
-    /// `lens` is as from [`Exported::lens`]. The driver checks each against its piece.
-    pub(crate) fn map(
-        context: &Arc<Context>,
-        lens: &[(u64, u32)],
-        pieces: &dyn Pieces,
-    ) -> Result<Self> {
-        let add = |sum: u64, &(len, count): &(u64, u32)| {
-            sum.checked_add(len.checked_mul(count.into()).filter(|it| *it > 0)?)
-        };
-        let len =
-            lens.iter().try_fold(0, add).ok_or_else(|| Error::protocol("malformed pieces"))?;
-        let _current = context.enter()?;
-        // SAFETY: it writes one address.
-        let base = output(|it| unsafe { driver::cuMemAddressReserve(it, len as usize, 0, 0, 0) })?;
-        let mut this = Self { context: context.clone(), base, len, mapped: Vec::new() };
-        let (mut at, mut handles) = (base, Vec::new().into_iter());
-        for len in lens.iter().flat_map(|&(len, count)| std::iter::repeat_n(len, count as usize)) {
-            if handles.len() == 0 {
-                handles = pieces.handles(this.mapped.len())?.into_iter();
-            }
-            let mut handle =
-                handles.next().ok_or_else(|| Error::protocol("a piece has no handle"))?;
-            let piece = Retained::import(&mut handle)?;
-            // SAFETY: the lengths add up to the reservation's, and nothing is mapped from `at` on.
-            unsafe { driver::cuMemMap(at, len as usize, 0, piece.0, 0) }?;
-            this.mapped.push(len);
-            at += len;
-        }
-        // Not every driver maps memory for reading alone.
-        this.allow(CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ)
-            .or_else(|_| this.allow(CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE))
-            .map_err(|why| Error::from(why).with_remedy("use two GPUs that have peer access"))?;
-        Ok(this)
-    }
-
-    fn allow(&self, flags: CUmemAccess_flags) -> Result<(), Failure> {
-        let type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-        let access =
-            CUmemAccessDesc { location: CUmemLocation { type_, id: self.context.device() }, flags };
-        // SAFETY: all of the reservation is mapped.
-        unsafe { driver::cuMemSetAccess(self.base, self.len as usize, &raw const access, 1) }
-    }
-
-    /// Its start and length.
-    pub(crate) fn extent(&self) -> (u64, u64) {
-        (self.base, self.len)
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        clean_up(|| {
-            let (_current, mut at) = (self.context.enter()?, self.base);
-            for &len in &self.mapped {
-                // SAFETY: no buffer is left in it, and a copy holds its buffers until it is over.
-                unsafe { driver::cuMemUnmap(at, len as usize) }?;
-                at += len;
-            }
-            // SAFETY: it is ours, and empty.
-            unsafe { driver::cuMemAddressFree(self.base, self.len as usize) }
-        });
     }
 }

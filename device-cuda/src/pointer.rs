@@ -45,6 +45,13 @@ pub(crate) fn attributes<const N: usize>(
     Ok(values)
 }
 
+/// Like [`attributes`] for one, and zero if the driver cannot say.
+pub(crate) fn attribute(address: u64, name: CUpointer_attribute) -> u64 {
+    // SAFETY: the value is no larger than its place.
+    driver::output::<u64>(|it| unsafe { driver::cuPointerGetAttribute(it.cast(), name, address) })
+        .unwrap_or(0)
+}
+
 impl Allocation {
     /// All zero for memory that the driver does not know. It needs no context.
     pub(crate) fn at(address: u64) -> Result<Self, Failure> {

@@ -15,6 +15,7 @@ use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUresult};
 use parking_lot::Mutex;
 
 use crate::{
+    barrier::Barrier,
     context::Context,
     driver::{self, Failure, clean_up, output},
 };
@@ -56,6 +57,7 @@ pub(crate) struct Pool {
     /// Held while blocks are on neither list, so that whoever is short of memory waits for them.
     reclaiming: Mutex<()>,
     has_exported: AtomicBool,
+    barrier: Barrier,
 }
 
 #[derive(Default)]
@@ -68,8 +70,8 @@ struct Lists {
 
 impl Pool {
     pub(crate) fn new(kind: Kind, context: Arc<Context>) -> Self {
-        let (lists, reclaiming, has_exported) = Default::default();
-        Self { kind, context, lists, reclaiming, has_exported }
+        let (lists, reclaiming, has_exported, barrier) = Default::default();
+        Self { kind, context, lists, reclaiming, has_exported, barrier }
     }
 
     /// A block of at least `len` bytes that no queued work uses.
@@ -147,8 +149,8 @@ impl Pool {
             std::mem::take(&mut lists.retired)
         };
         let mut caught_up = false;
-        if !all && !surplus.is_empty() {
-            clean_up(|| self.wait_for_device().map(|()| caught_up = true));
+        if !surplus.is_empty() {
+            clean_up(|| self.barrier.wait(&self.context).map(|()| caught_up = true));
         }
         let mut lists = self.lists.lock();
         if caught_up {
@@ -166,18 +168,6 @@ impl Pool {
         drop(lists);
         surplus.into_iter().for_each(|block| clean_up(|| self.free(block)));
         any_left
-    }
-
-    /// Waits for the work on every stream, by freeing some memory: the driver cannot know which
-    /// kernels use that, so it waits for them all.
-    ///
-    /// `cuCtxSynchronize` and `cuCtxRecordEvent` would invalidate any graph capture that is under
-    /// way, and a free in the relaxed mode does not. Events would need the streams, and a framework
-    /// does not tell us which ones it uses our memory on.
-    fn wait_for_device(&self) -> Result<(), Failure> {
-        let _current = self.context.enter()?;
-        // SAFETY: it writes one address, and nothing else has that.
-        unsafe { driver::cuMemFree_v2(output(|it| driver::cuMemAlloc_v2(it, LARGE_PAGE))?) }
     }
 
     fn free(&self, Block { address, .. }: Block) -> Result<(), Failure> {

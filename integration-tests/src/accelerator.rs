@@ -30,6 +30,12 @@ pub trait Accelerator: Send + Sync {
     /// What the whole buffer of `tensor` holds right now, whatever is queued.
     fn download(&self, tensor: &Tensor) -> Tensor;
 
+    /// Puts other memory at the addresses of a tensor from [`blank`](Self::blank), if its allocator can.
+    #[doc(hidden)]
+    fn remap(&self, tensor: &Tensor) {
+        let _ = tensor;
+    }
+
     /// For a device whose streams run by themselves, and may be done before a transfer starts.
     #[doc(hidden)]
     fn gates(&self) -> Option<&dyn Gates> {

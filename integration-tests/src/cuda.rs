@@ -179,14 +179,15 @@ impl Gpu {
                 // SAFETY: it writes one address, and the stream is live.
                 output(|it| unsafe { sys::cuMemAllocAsync(it, len, self.context.stream(0)) })
             }
-            Allocator::Mapped => return self.map(len),
+            Allocator::Mapped => return self.map(len, None),
         };
         (Memory::Device(address), address)
     }
 
-    fn map(&self, len: usize) -> (Memory, u64) {
+    /// At `reserved`, where nothing may be mapped, or else at new addresses.
+    fn map(&self, len: usize, reserved: Option<u64>) -> (Memory, u64) {
         // SAFETY: zero is a value of each field. The calls write one number each, and map only
-        // what has just been reserved.
+        // what is reserved.
         unsafe {
             let mut kind: sys::CUmemAllocationProp = std::mem::zeroed();
             kind.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -197,7 +198,8 @@ impl Gpu {
             let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
             let piece = output(|it| sys::cuMemGetAllocationGranularity(it, &raw const kind, least));
             let len = len.next_multiple_of(piece);
-            let address = output(|it| sys::cuMemAddressReserve(it, len, 0, 0, 0));
+            let address =
+                reserved.unwrap_or_else(|| output(|it| sys::cuMemAddressReserve(it, len, 0, 0, 0)));
             for at in (0..len).step_by(piece) {
                 let handle = output(|it| sys::cuMemCreate(it, piece, &raw const kind, 0));
                 check(sys::cuMemMap(address + at as u64, piece, 0, handle, 0));
@@ -333,6 +335,16 @@ impl Accelerator for Gpu {
         // SAFETY: the copy has filled it.
         let bytes = unsafe { std::slice::from_raw_parts(pinned.0 as *const u8, buffer.len()) };
         Tensor::from_vec(&[bytes.len()], bytes.to_vec()).unwrap()
+    }
+
+    fn remap(&self, tensor: &Tensor) {
+        if let Some(&Allocation(Memory::Mapped(address, len), _)) = tensor.buffer().owner() {
+            self.within(|| {
+                // SAFETY: all of it is mapped, and the caller has nothing under way on it.
+                check(unsafe { sys::cuMemUnmap(address, len) });
+                self.map(len, Some(address));
+            });
+        }
     }
 
     fn gates(&self) -> Option<&dyn Gates> {

@@ -59,6 +59,7 @@ const DATA_PATH: &[&str] = &[
     "bundles_keep_their_order_nesting_and_metadata",
     "pages_go_from_one_list_to_another_and_touch_nothing_else",
     "device_memory_is_staged_only_where_the_route_says_so",
+    "device_pools_are_sent_and_filled_as_they_are_mapped_now",
     "receives_on_a_key_complete_in_the_order_posted",
     "many_transfers_at_once_do_not_cross",
     "a_cancel_in_mid_transfer_ends_all_writes_and_consumes_nothing",

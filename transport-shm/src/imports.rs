@@ -13,14 +13,17 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 use rustix::{
     event::{PollFd, PollFlags, poll},
-    io::retry_on_intr,
+    io::{Errno, retry_on_intr},
     net::{Shutdown, shutdown},
+    process::{Pid, PidfdFlags, pidfd_open},
 };
 use transport_core::{
-    Buffer, Code, Completion, Device, Error, MemoryHandle, PieceHandle, Pieces, Result, block_on,
+    Buffer, Code, Completion, Device, DeviceId, Error, MemoryHandle, PieceHandle, Pieces, Result,
+    block_on,
 };
 
 use crate::{
+    cma::credentials,
     exports::{Export, Exports},
     message::{Message, Outbox, PieceList},
     socket,
@@ -29,8 +32,10 @@ use crate::{
 /// A peer that is silent for this long has failed its transfer anyway.
 const PIECES_WITHIN: Duration = Duration::from_secs(10);
 
-/// One export, on each device that has imported it. It is locked meanwhile, and `None` once closed.
-type Entry = Arc<Mutex<Option<Vec<(Buffer, Completion)>>>>;
+/// One export, on each device that has imported or refused it. It is locked meanwhile, and `None` once closed.
+type Entry = Arc<Mutex<Option<Vec<(DeviceId, Result<Import>)>>>>;
+/// A buffer, and what ends once it is closed.
+type Import = (Buffer, Completion);
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Those of one link.
@@ -71,7 +76,7 @@ impl State {
         self.closed.insert(ids);
         let job = move || {
             let imports = entries.iter().flat_map(|entry| entry.lock().take()).flatten();
-            let closing = Vec::from_iter(imports.map(|(_, closed)| closed));
+            let closing = Vec::from_iter(imports.filter_map(|(_, import)| Some(import.ok()?.1)));
             closing.into_iter().for_each(|closed| _ = block_on(closed));
             then();
         };
@@ -93,17 +98,25 @@ impl Imports {
         };
         let mut imports = entry.lock();
         let imports = imports.as_mut().ok_or_else(withdrawn)?;
-        if let Some((buffer, _)) = imports.iter().find(|(it, _)| *it.device() == device.id()) {
-            return Ok(buffer.clone());
+        let buffer_of =
+            |import: &Result<Import>| import.as_ref().map(|it| it.0.clone()).map_err(Error::clone);
+        if let Some((_, import)) = imports.iter().find(|(on, _)| *on == device.id()) {
+            return buffer_of(import);
         }
-        let buffer = device.import(match has_pieces {
+        let import = device.import(match has_pieces {
             true => {
                 MemoryHandle::IpcPieces(handle.to_vec(), Arc::new(PeerPieces(self.clone(), id)))
             }
             false => MemoryHandle::Ipc(handle.to_vec()),
-        })?;
-        imports.push((buffer.clone(), device.closed(&buffer)));
-        Ok(buffer)
+        });
+        let import = import.map(|buffer| (buffer.clone(), device.closed(&buffer)));
+        let buffer = buffer_of(&import);
+        let may_pass =
+            |why: &Error| matches!(why.code(), Code::ResourceExhausted | Code::DeadlineExceeded);
+        if !buffer.as_ref().is_err_and(may_pass) {
+            imports.push((device.id(), import));
+        }
+        buffer
     }
 
     pub(crate) fn on_close(&self, ids: Range<u64>) -> Result<()> {
@@ -142,12 +155,26 @@ impl Imports {
         let _ = state.close(0..u64::MAX, move || {
             let _ = shutdown(&socket, Shutdown::Write);
             if !exports.is_empty() {
-                let _ = retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None));
+                wait_for_the_peer_to_leave(&socket);
                 exports.clear();
             }
         });
         state.closer = None;
     }
+}
+
+/// Ends once the peer has shut its half of `socket`, or has died. A child that it has forked may
+/// keep the socket open.
+fn wait_for_the_peer_to_leave(socket: &OwnedFd) {
+    let process = match Pid::from_raw(credentials(socket).pid)
+        .map(|it| pidfd_open(it, PidfdFlags::empty()))
+    {
+        Some(Err(Errno::SRCH)) => return,
+        process => process.and_then(Result::ok),
+    };
+    let mut either = vec![PollFd::new(socket, PollFlags::RDHUP)];
+    either.extend(process.iter().map(|it| PollFd::new(it, PollFlags::IN)));
+    let _ = retry_on_intr(|| poll(&mut either, None));
 }
 
 /// The pieces of the peer's export with this number.
@@ -167,7 +194,7 @@ impl Pieces for PeerPieces {
         let _ = imports.outbox.send((Message::WantPieces { request, id: *id, first }, None));
         let answer = answer.recv_timeout(PIECES_WITHIN);
         imports.state.lock().requests.remove(&request);
-        answer.map_err(|_| Error::new(Code::FailedPrecondition, "the peer sent no handles"))?
+        answer.map_err(|_| Error::new(Code::DeadlineExceeded, "the peer sent no handles"))?
     }
 }
 

@@ -86,7 +86,7 @@ int cuMemMap(CUdeviceptr address, size_t len, size_t offset, Physical *handle, u
     /* The real driver needs no descriptor for what it has imported. */
     if (handle->imported) close(handle->file), handle->file = -1;
     Piece *piece = malloc(sizeof *piece);
-    *piece = (Piece){it->pieces, handle, it->address + at, len, new_id(), handle->handle_types, {false}};
+    *piece = (Piece){it->pieces, handle, it->address + at, len, new_id(), new_id(), handle->handle_types, {false}};
     it->pieces = piece;
     handle->holders++;
     return 0;

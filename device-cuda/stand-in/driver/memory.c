@@ -48,7 +48,7 @@ void discard(const char *function, Allocation *it) {
     /* Each process that has it open by IPC holds a shared lock. */
     if (it->kind == DEVICE && flock(it->file, LOCK_EX | LOCK_NB)) misuse(function, "another process still has it mapped");
     /* A free waits for all the work on the device. */
-    if (it->kind != RESERVED) LIVE("waiting")++, drain(it->context), LIVE("waiting")--;
+    if (it->kind != RESERVED && !VALUE("hasty_frees")) LIVE("waiting")++, drain(it->context), LIVE("waiting")--;
     Allocation **link = &allocations;
     while (*link != it) link = &(*link)->next;
     *link = it->next;
@@ -118,8 +118,7 @@ int cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *len, CUdeviceptr address)
     return 0;
 }
 
-int cuPointerGetAttributes(unsigned count, int *attributes, void **results, CUdeviceptr address) {
-    CALL;
+static int describe(unsigned count, int *attributes, void **results, CUdeviceptr address) {
     Allocation *it = allocation_at(address);
     Piece *piece = piece_at(it, address);
     if (it && it->kind == RESERVED && !piece) it = NULL;
@@ -128,18 +127,31 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **results, CUde
         switch (attributes[at]) {
         case 2: *(unsigned *)result = !it ? 0 : it->kind == PINNED ? 1 : 2; break;
         case 3: *(CUdeviceptr *)result = it && !(it->kind == PINNED && VALUE("unmapped")) ? address : 0; break;
-        case 7: *(unsigned long long *)result = piece ? piece->id : it ? it->id : 0; break;
+        case 7: *(unsigned long long *)result = piece && !VALUE("same_ids") ? piece->id : it ? it->id : 0; break;
         case 9: *(int *)result = it ? it->context->device : -2; break;
         case 10: *(unsigned *)result = it && it->kind == DEVICE && !it->pooled; break;
         case 11: *(void **)result = it ? it->address : NULL; break;
         case 12: *(size_t *)result = it ? it->len : 0; break;
         case 14: *(unsigned *)result = piece ? piece->handle_types : 0; break;
+        case 20: *(unsigned long long *)result = it ? (piece ? piece->block : it->id) : 0; break;
         case 18: *(size_t *)result = piece ? piece->len : it ? it->len : 0; break;
         case 19: *(void **)result = piece ? piece->address : it ? it->address : NULL; break;
         default: return INVALID_VALUE;
         }
     }
     return 0;
+}
+
+int cuPointerGetAttributes(unsigned count, int *attributes, void **results, CUdeviceptr address) {
+    CALL;
+    for (unsigned at = 0; at < count; at++)
+        if (attributes[at] >= 18 && VALUE("few_attributes")) return INVALID_VALUE;
+    return describe(count, attributes, results, address);
+}
+
+int cuPointerGetAttribute(void *result, int attribute, CUdeviceptr address) {
+    CALL;
+    return allocation_at(address) ? describe(1, &attribute, &result, address) : INVALID_VALUE;
 }
 
 int cuPointerSetAttribute(const void *setting, int attribute, CUdeviceptr address) {

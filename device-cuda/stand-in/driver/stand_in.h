@@ -36,7 +36,7 @@ typedef struct Piece {
     struct Physical *physical;
     char *address;
     size_t len;
-    long id;
+    long id, block;
     int handle_types;
     bool open_to[MAX_DEVICES];
 } Piece;

@@ -37,6 +37,9 @@
 //! | `writes_ordering` | 0 | The attribute for a card's writes; below 100 they need a flush |
 //! | `no_jit` | 0 | While 1, it has no compiler for PTX |
 //! | `unmapped` | 0 | While 1, kernels cannot reach pinned memory |
+//! | `hasty_frees` | 0 | While 1, a free waits for nothing, as NVIDIA's documentation allows |
+//! | `few_attributes` | 0 | While 1, `cuPointerGetAttributes` takes only those that it is documented to |
+//! | `same_ids` | 0 | While 1, all pieces of a reservation have one buffer id |
 //! | `delay_us` | 300 | How late an idle stream starts |
 //! | `one_queue` | 0 | If 1 from the start, all the streams that are made on a device are one |
 //! | `copy_us` | 0 | How much longer each copy or launch takes |

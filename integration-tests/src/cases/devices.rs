@@ -19,6 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
         mutual("device_bundles_may_span_two_devices", two_devices),
         mutual("device_memory_is_copied_within_a_worker", within_a_worker),
         mutual("device_pages_are_fetched_after_their_producer", fetched),
+        mutual("device_pools_are_sent_and_filled_as_they_are_mapped_now", remapped),
         mutual("device_memory_is_not_written_after_a_cancel", cancelled),
         Case {
             settings: |settings| settings.max_receive_bytes = usize::MAX,
@@ -43,6 +44,19 @@ fn landed(side: &Side, out: &Tensor) -> Tensor {
     side.device.synchronize(2);
     assert_same(side.device.download(out), &at_once);
     at_once
+}
+
+/// A peer's mapping or a card's registration of the old memory would move the first round's bytes.
+fn remapped(side: &mut Side) {
+    let len = side.large();
+    let pools @ [source, out] = &[(); 2].map(|()| side.device.blank(len));
+    pools.iter().for_each(|pool| _ = side.worker.register(pool));
+    for seed in 1..3 {
+        let produced = side.device.upload_later(source.clone(), &bytes(len, seed), 1);
+        swap_into(side, produced, out);
+        assert_pattern(side.device.download(out), len, seed);
+        pools.iter().for_each(|pool| side.device.remap(pool));
+    }
 }
 
 fn streams(side: &mut Side) {

@@ -141,6 +141,20 @@ fn memory_outlives_its_link_until_the_peer_has_closed_it_or_died() {
 }
 
 #[test]
+fn a_dead_peers_forked_child_keeps_no_memory_allocated() {
+    let _driver = Driver::new();
+    let (gpu, worker) = (Arc::new(Gpu::new(0)), start("a"));
+    let (mut peer, (pool, is_freed)) = (Peer::of(&worker), freed_on_drop(&gpu, MIB, 1));
+    peer.tell("fork");
+    worker.register(&pool).unwrap();
+    assert_eq!(peer.receive(&worker, pool.clone(), bytes(MIB, 1)), None);
+    peer.kill();
+    drop(pool);
+    block_on(worker.close(None)).unwrap();
+    eventually(is_freed);
+}
+
+#[test]
 fn memory_is_closed_before_it_is_freed_wherever_its_transfer_is_stopped() {
     let _driver = Driver::new();
     let (gpu, worker) = (Arc::new(Gpu::new(0)), start("a"));

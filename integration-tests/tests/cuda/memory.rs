@@ -34,9 +34,25 @@ fn a_freed_block_is_reused_but_not_while_a_kernel_may_be_using_it() {
     while held.last().unwrap().address() != address {
         assert!(held.len() < 12, "the block never came back");
         std::thread::sleep(std::time::Duration::from_millis(200));
-        let allocated = driver.calls(["cuMemAlloc_v2"], || held.push(allocate()));
-        assert_eq!(allocated == [0], held.last().unwrap().address() == address);
+        let before = driver.live("allocations");
+        held.push(allocate());
+        // The same address may also be a new allocation.
+        assert!(held.last().unwrap().address() != address || driver.live("allocations") <= before);
     }
+}
+
+#[test]
+fn a_driver_whose_frees_do_not_wait_is_found_out_and_no_block_is_reused_early() {
+    let driver = Driver::new();
+    driver.set("hasty_frees", 1);
+    let (gpu, worker) = (Gpu::new(0), start("a"));
+    let allocate = || worker.empty(DType::U8, &[256 * MIB], &GPU).unwrap();
+    let (first, _busy) = (allocate(), hold(&gpu, gpu.stream(1)));
+    let (address, waits) = (first.address(), || driver.stand_in.get("calls:cuCtxSynchronize"));
+    let before = waits();
+    drop(first);
+    eventually(|| waits() > before);
+    assert_ne!(allocate().address(), address);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader, Write},
-    process::{Child, ChildStderr, Command, Stdio},
+    process::{Child, ChildStderr, ChildStdin, Command, Stdio},
 };
 
 use integration_tests::{Accelerator, cuda::Gpu};
@@ -65,6 +65,17 @@ fn serve() {
                 let receive = worker.recv("a", "k").out(&out);
                 let _ = receive.timeout(std::time::Duration::from_micros(limit)).wait();
             }
+            // The child has this process's sockets, and lasts as long as its input.
+            ["fork"] => {
+                // SAFETY: the child makes only calls that are safe after a fork.
+                unsafe {
+                    if libc::fork() == 0 {
+                        libc::close(2);
+                        libc::poll(&mut libc::pollfd { fd: 0, events: 0, revents: 0 }, 1, 60_000);
+                        libc::_exit(0);
+                    }
+                }
+            }
             ["hold"] => busy = Some(hold(&gpu, gpu.stream(1))),
             ["release"] => drop(busy.take()),
             ["limit", more] => limits.push(limit_files(more.parse().unwrap())),
@@ -80,6 +91,7 @@ fn serve() {
 pub(crate) struct Peer {
     child: Child,
     answers: BufReader<ChildStderr>,
+    input_after_kill: Option<ChildStdin>,
 }
 
 impl Peer {
@@ -89,7 +101,11 @@ impl Peer {
         command.args(["--exact", "peer::serve", "--ignored", "--nocapture"]).env(IS_PEER, "1");
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
-        let mut this = Self { answers: BufReader::new(child.stderr.take().unwrap()), child };
+        let mut this = Self {
+            answers: BufReader::new(child.stderr.take().unwrap()),
+            child,
+            input_after_kill: None,
+        };
         worker.add_peer("b", &this.answer()).unwrap();
         block_on(worker.route("b", &GPU, &GPU)).unwrap();
         this
@@ -136,6 +152,8 @@ impl Peer {
     }
 
     pub(crate) fn kill(&mut self) {
+        // Waiting would close its input.
+        self.input_after_kill = self.child.stdin.take();
         self.child.kill().unwrap();
         self.child.wait().unwrap();
     }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use integration_tests::{
     cuda::Gpu,
-    data::{blank, bytes, eventually},
+    data::{assert_same, blank, bytes, eventually},
 };
 use tensorlane::{Bundle, Code, DType, Tensor};
 
 use crate::{
     Driver, MIB, copy,
-    framework::{AS_FABRIC, AS_FILE, Segment, UNSHARED, fill},
+    framework::{AS_FABRIC, AS_FILE, Segment, UNSHARED, fill, first_mib},
     peer::{Peer, limit_files, start},
 };
 
@@ -98,13 +98,61 @@ fn what_cannot_be_shared_is_staged_with_its_reason_and_leaves_nothing_mapped() {
         fill(&gpu, &tensor, 1);
         let reason = peer.receive(&worker, tensor, bytes(MIB, 1)).unwrap();
         assert!(reason.contains(words), "{reason}");
-        assert_eq!(peer.get("live:mappings") + peer.get("live:reservations"), 0);
+        eventually(|| peer.get("live:mappings") + peer.get("live:reservations") == 0);
     }
 }
 
 #[test]
-fn a_pool_that_sleeps_is_given_back_and_is_sent_anew_once_it_wakes() {
+fn a_pool_that_the_receiver_cannot_reach_is_tried_once_and_at_its_first_piece() {
     let _driver = Driver::new();
+    let (gpu, worker) = (Arc::new(Gpu::new(0)), start("a"));
+    let (mut peer, segment) = (Peer::of(&worker), Segment::new(&gpu, &[2; 40], AS_FILE));
+    let pool = segment.tensor(0, segment.len());
+    worker.register(&pool).unwrap();
+    fill(&gpu, &first_mib(&pool), 1);
+    peer.tell("set fail:cuMemSetAccess 101");
+    for _ in 0..3 {
+        let reason = peer.receive(&worker, first_mib(&pool), bytes(MIB, 1)).unwrap();
+        assert!(reason.contains("peer access") && peer.get(IMPORTS) == 1, "{reason}");
+    }
+}
+
+#[test]
+fn a_view_into_a_gap_is_refused_and_one_beside_it_is_moved() {
+    let _driver = Driver::new();
+    let (gpu, worker) = (Arc::new(Gpu::new(0)), start("a"));
+    let segment = Segment::new(&gpu, &[2, 2, 2], AS_FILE);
+    let whole = segment.tensor(0, segment.len()).buffer().clone();
+    let pool = Tensor::from_buffer(whole, DType::U8, &[6 * 1024, 1024]).unwrap();
+    let host = |seed| {
+        Tensor::from_buffer(bytes(64 << 10, seed).buffer().clone(), DType::U8, &[64, 1024]).unwrap()
+    };
+    // The last page of the second is the gap's last.
+    let pages = |last: usize| pool.pages(0, (0..63).map(|it| 2047 - it).chain([last])).unwrap();
+    let (beside, into) = (pages(4096), pages(4095));
+    copy(&worker, &host(1), &into).unwrap();
+    segment.unmap(1);
+    for error in
+        [copy(&worker, &into, &host(0)), copy(&worker, &host(0), &into)].map(Result::unwrap_err)
+    {
+        assert!(error.code() == Code::FailedPrecondition && error.message().contains("unmapped"));
+    }
+    let out = host(0);
+    copy(&worker, &host(2), &beside).and(copy(&worker, &beside, &out)).unwrap();
+    assert_same(&out, host(2));
+    segment.map(1, AS_FILE);
+    copy(&worker, &host(3), &into).and(copy(&worker, &into, &out)).unwrap();
+    assert_same(out, host(3));
+}
+
+#[test]
+fn a_pool_that_sleeps_is_given_back_and_is_sent_anew_once_it_wakes() {
+    ["nothing_odd", "few_attributes", "same_ids"].into_iter().for_each(sleep_and_wake);
+}
+
+fn sleep_and_wake(oddity: &str) {
+    let driver = Driver::new();
+    driver.set(oddity, 1);
     let (gpu, worker) = (Arc::new(Gpu::new(0)), start("a"));
     let (mut peer, segment) = (Peer::of(&worker), Segment::new(&gpu, &[2, 2, 2], AS_FILE));
     let (pool, len) = (segment.tensor(0, segment.len()), segment.len());

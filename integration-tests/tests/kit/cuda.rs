@@ -3,21 +3,24 @@
 use integration_tests::{
     Backend,
     DeviceRoute::{self, Direct, Staged},
-    cuda::Gpu,
+    cuda::{Allocator, Gpu},
     tiers::Group::{DataPath, Engine, Transport},
 };
 
-/// The second process uses GPU `other`, and both have these values set in the stand-in.
+/// The second process uses GPU `other`, and both have these values set in the stand-in. A label that
+/// ends with `mapped` takes its memory from `cuMemMap`.
 fn backend(
     label: &str,
     (transport, other): (&str, i32),
     values: &'static [(&str, i64)],
     route: DeviceRoute,
 ) -> Backend {
+    let is_mapped = label.ends_with("mapped");
     let gpu = move |second| {
         let driver = cuda_stand_in::install();
         values.iter().for_each(|(name, value)| driver.set(name, *value));
-        Gpu::new(if second { other } else { 0 })
+        let allocator = if is_mapped { Allocator::Mapped } else { Allocator::Plain };
+        Gpu::new(if second { other } else { 0 }).with_allocator(allocator)
     };
     Backend::new(&format!("cuda::{label}"), transport, |builder| builder).on_accelerator(gpu, route)
 }
@@ -30,6 +33,7 @@ pub fn backends() -> Vec<Backend> {
     ];
     let variants = [
         backend("quic_old_driver", ("quic", 1), &[("version", 11_070)], cannot_reach),
+        backend("ipc_mapped", ("shm", 0), &[], Direct),
         backend("ipc_two_gpus", ("shm", 1), &[], Direct),
         backend("ipc_not_exported", ("shm", 0), &[("pooled", 1)], Staged("has no IPC handle")),
         backend("ipc_not_opened", ("shm", 1), &[("peer_access", 0)], Staged("cannot be opened")),

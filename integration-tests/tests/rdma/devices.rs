@@ -4,7 +4,7 @@
 use integration_tests::{
     Accelerator, Backend,
     DeviceRoute::{Direct, Staged},
-    cuda::Gpu,
+    cuda::{Allocator, Gpu},
     data::{assert_pattern, bytes},
 };
 use libtest_mimic::Trial;
@@ -21,11 +21,14 @@ pub fn gpu(registrable: bool) -> Gpu {
 }
 
 /// The kit's cases with device memory.
-pub fn backends() -> [Backend; 3] {
+pub fn backends() -> [Backend; 4] {
     let refused = Staged("by address (Bad address");
     [
         crate::backend("gpudirect_pull", Direction::Pull).on_accelerator(|_| gpu(true), Direct),
         crate::backend("gpudirect_push", Direction::Push).on_accelerator(|_| gpu(true), Direct),
+        crate::backend("gpudirect_mapped", Direction::Pull)
+            .on_accelerator(|_| gpu(true).with_allocator(Allocator::Mapped), Direct)
+            .only("as_they_are_mapped_now"),
         crate::backend("gpudirect_refused", Direction::Pull)
             .on_accelerator(|_| gpu(false), refused),
     ]
