@@ -71,7 +71,7 @@ fn serve() {
                 unsafe {
                     if libc::fork() == 0 {
                         libc::close(2);
-                        libc::poll(&mut libc::pollfd { fd: 0, events: 0, revents: 0 }, 1, 60_000);
+                        libc::poll(&mut libc::pollfd { fd: 0, events: 0, revents: 0 }, 1, -1);
                         libc::_exit(0);
                     }
                 }
