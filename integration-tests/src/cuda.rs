@@ -61,13 +61,15 @@ enum Memory {
 struct Allocation(Memory, Arc<Context>);
 struct Pinned(usize, Arc<Context>);
 
+#[doc(hidden)]
 #[track_caller]
-fn check(status: CUresult) {
+pub fn check(status: CUresult) {
     assert_eq!(status, CUresult::CUDA_SUCCESS);
 }
 
+#[doc(hidden)]
 #[track_caller]
-fn output<T: Default>(call: impl FnOnce(*mut T) -> CUresult) -> T {
+pub fn output<T: Default>(call: impl FnOnce(*mut T) -> CUresult) -> T {
     let mut value = T::default();
     check(call(&raw mut value));
     value

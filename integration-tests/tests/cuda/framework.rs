@@ -6,8 +6,12 @@ use std::sync::{
     mpsc,
 };
 
-use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUresult, CUstream};
-use integration_tests::{Accelerator, cuda::Gpu, data::bytes};
+use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUstream};
+use integration_tests::{
+    Accelerator,
+    cuda::{Gpu, check, output},
+    data::bytes,
+};
 use tensorlane::{Attributes, Buffer, Cuda, DType, Tensor};
 
 use crate::{GPU, MIB};
@@ -15,18 +19,6 @@ use crate::{GPU, MIB};
 pub(crate) const AS_FILE: CUmemAllocationHandleType = CUmemAllocationHandleType(1);
 pub(crate) const AS_FABRIC: CUmemAllocationHandleType = CUmemAllocationHandleType(8);
 pub(crate) const UNSHARED: CUmemAllocationHandleType = CUmemAllocationHandleType(0);
-
-#[track_caller]
-fn check(status: CUresult) {
-    assert_eq!(status, CUresult::CUDA_SUCCESS);
-}
-
-#[track_caller]
-fn output<T: Default>(call: impl FnOnce(*mut T) -> CUresult) -> T {
-    let mut value = T::default();
-    check(call(&raw mut value));
-    value
-}
 
 /// Captures a graph on stream 1 while `work` runs, and fails if anything has invalidated that.
 pub(crate) fn capture<T>(gpu: &Gpu, work: impl FnOnce() -> T) -> T {
