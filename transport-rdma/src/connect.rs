@@ -63,7 +63,7 @@ pub(crate) async fn connect(
     pairing: &mut Pairing<'_>,
 ) -> Result<Arc<dyn Link>> {
     let (runtime, registrar) = (pairing.bulk_runtime().clone(), fabric.registrar.clone());
-    let (is_frugal, ours) = (registrar.is_short_of_locked_memory()?, fabric.clone());
+    let (is_frugal, ours) = (registrar.is_short_of_locked_memory(), fabric.clone());
     let offered = blocking(&runtime, move || ports::offer(&ours.cards, &ours.options)).await?;
     let (cards, ports): (Vec<_>, Vec<_>) = offered.into_iter().unzip();
     let depth = fabric.options.get(Number::QueueDepth) as usize;

@@ -199,6 +199,7 @@ impl Fabric {
             options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES),
             verbs::prepare_for_forks()?,
         );
+        registrar.check_limit()?;
         Ok(Self { options, cards, registrar: Arc::new(registrar) })
     }
 }

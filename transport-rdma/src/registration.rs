@@ -119,18 +119,23 @@ impl Registrar {
         self.cache.locked_memory_limit()
     }
 
-    /// Whether a new link should take as little as it can. Fails if the limit makes any link useless.
-    pub(crate) fn is_short_of_locked_memory(&self) -> Result<bool> {
+    /// Fails if the limit on locked memory makes any link useless, however little of it is in use.
+    pub(crate) fn check_limit(&self) -> Result<()> {
         match self.locked_memory_limit() {
             Some(limit @ ..MIN_LIMIT) => {
                 let why =
                     format!("locked memory is limited to {limit}, and a link needs {MIN_LIMIT}");
-                Err(Error::new(Code::PermissionDenied, why)
+                Err(Error::new(Code::FailedPrecondition, why)
                     .with_remedy("run `ulimit -l unlimited`, or give the container CAP_IPC_LOCK"))
             }
-            Some(limit) => Ok(limit < LOW_LIMIT || LINK_BYTES.load(Relaxed) > limit / 8),
-            None => Ok(false),
+            _ => Ok(()),
         }
+    }
+
+    /// Whether a new link should take as little as it can.
+    pub(crate) fn is_short_of_locked_memory(&self) -> bool {
+        let is_short = |limit| limit < LOW_LIMIT || LINK_BYTES.load(Relaxed) > limit / 8;
+        self.locked_memory_limit().is_some_and(is_short)
     }
 
     /// Makes room for a link's `queues`, which the driver pins, and for the `buffers` that it is about
@@ -217,7 +222,12 @@ impl Registrar {
     ) -> Result<MemoryRegion> {
         let _pinning = self.locked_memory_limit().map(|_| LockedMemory::pinning_lock());
         let len = addresses.len();
-        MemoryRegion::new(nic, addresses, access).map_err(|cause| match cause.kind() {
+        let region = MemoryRegion::new(nic, addresses, access).inspect(|region| {
+            if self.forks == ForkSafety::ChildGetsCopies {
+                leave_to_children(&region.addresses);
+            }
+        });
+        region.map_err(|cause| match cause.kind() {
             // With a limit of zero, the kernel says `EPERM`.
             io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied => {
                 LockedMemory::error(len, cause)
@@ -267,6 +277,14 @@ impl Drop for Revocation {
     fn drop(&mut self) {
         self.0.cache.remove(|registration| registration.readers.lock().contains(&self.1));
     }
+}
+
+/// Once any library has called `ibv_fork_init`, libibverbs before 51 keeps registered pages from a
+/// forked child, even while it says that the kernel has no need of that. This undoes it.
+fn leave_to_children(addresses: &Range<usize>) {
+    let start = addresses.start & !(page_size() - 1);
+    // SAFETY: the advice changes only what a child inherits. If it is refused, nothing changes.
+    unsafe { libc::madvise(start as _, addresses.end - start, libc::MADV_DOFORK) };
 }
 
 pub(crate) fn page_size() -> usize {

@@ -21,7 +21,7 @@ use crate::{
     devices::gpu,
     memory::lock_at_most,
     pair::{MIB, Pair},
-    stand_in::{get, on_card, on_card_under, set},
+    stand_in::{fork_init, get, on_card, on_card_under, set},
 };
 
 pub fn trials() -> Vec<Trial> {
@@ -48,6 +48,11 @@ pub fn trials() -> Vec<Trial> {
             low_limit,
         ),
         on_card("mlx5,copy_on_fork=0", "a_fork_harms_neither_parent_nor_child", fork),
+        on_card(
+            "mlx5",
+            "a_child_keeps_its_pages_after_another_librarys_fork_init",
+            fork_after_init,
+        ),
         on_card("mlx5", "completion_queues_are_spread_over_the_vectors", || {
             let pairs = [(); 4].map(|()| Pair::new(Direction::Pull));
             // Each worker has made at least two.
@@ -113,6 +118,22 @@ fn fork() {
     let why = refusal.unwrap_err();
     assert!(why.code() == Code::FailedPrecondition, "{why}");
     assert!(why.to_string().contains("RDMAV_FORK_SAFE=1"), "{why}");
+}
+
+fn fork_after_init() {
+    fork_init();
+    for (_, mode) in MODES {
+        let pair = Pair::new(mode);
+        for len in [100_000, MIB] {
+            let (source, out) = (bytes(len, 1), blank(len));
+            pair.sender.register(&source).unwrap();
+            assert_pattern(pair.transfer(&source, &out), len, 1);
+            let ends =
+                [&source, &out].map(|it| [0, len - 1].map(|at| it.address().wrapping_add(at)));
+            assert!(child_can_read(ends.as_flattened()), "{len} bytes");
+        }
+        assert_eq!(pair.counters().map(|it| it.staged_bytes), [0; 2]);
+    }
 }
 
 fn refused_connection() {

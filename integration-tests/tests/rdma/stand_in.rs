@@ -51,6 +51,14 @@ fn function(name: &CStr) -> *mut c_void {
     found
 }
 
+/// Calls `ibv_fork_init`, as NCCL and UCX do.
+pub fn fork_init() {
+    type Init = unsafe extern "C" fn() -> libc::c_int;
+    let init = function(c"ibv_fork_init");
+    // SAFETY: the function has this type.
+    assert_eq!(unsafe { std::mem::transmute::<*mut c_void, Init>(init)() }, 0);
+}
+
 pub fn set(name: &str, value: impl Into<i64>) {
     type Set = unsafe extern "C" fn(*const c_char, c_long);
     let (set, name) = (function(c"verbs_stand_in_set"), CString::new(name).unwrap());

@@ -21,16 +21,24 @@ enum ibv_fork_status ibv_is_fork_initialized(void) {
 
 int ibv_fork_init(void) {
     if (refusal(NULL, "ibv_fork_init")) return errno;
-    if (ibv_is_fork_initialized() != IBV_FORK_DISABLED) return 0;
+    // Like libibverbs before 51, it does this even where the kernel does not need it.
+    if (keeps_from_children) return 0;
     if (has_registered) return EINVAL;
     keeps_from_children = 1;
     return 0;
 }
 
-// Every page that a region touches. The caller holds the lock.
-static void advise(const struct region *region, int advice) {
-    uintptr_t start = region->start & -PAGE, end = (region->end + PAGE - 1) & -PAGE;
-    madvise((void *)start, end - start, advice);
+// The pages from `start` to `end` that no region from `others` on touches, as libibverbs counts the
+// regions on each page. The caller holds the lock.
+static void advise(uintptr_t start, uintptr_t end, const struct region *others, int advice) {
+    start &= -PAGE, end = (end + PAGE - 1) & -PAGE;
+    for (; others && start < end; others = others->next) {
+        uintptr_t from = others->start & -PAGE, to = (others->end + PAGE - 1) & -PAGE;
+        if (to <= start || end <= from) continue;
+        if (start < from) advise(start, from, others->next, advice);
+        start = to;
+    }
+    if (start < end) madvise((void *)start, end - start, advice);
 }
 
 // On an old kernel, the parent's next write to a page moves it to a copy, and the card keeps the
@@ -59,7 +67,7 @@ static struct ibv_mr *add(struct ibv_pd *domain, void *address, size_t len, uint
     pthread_mutex_lock(&lock);
     *region = (struct region){real, (uintptr_t)address, (uintptr_t)address + len, is_readable, regions};
     regions = region;
-    if (keeps_from_children) advise(region, MADV_DONTFORK);
+    if (keeps_from_children) advise(region->start, region->end, region->next, MADV_DONTFORK);
     pthread_mutex_unlock(&lock);
     struct card *card = card_of(domain->context);
     count(card, "registrations", 1);
@@ -92,10 +100,7 @@ int ibv_dereg_mr(struct ibv_mr *real) {
     while ((*at)->real != real) at = &(*at)->next;
     struct region *region = *at;
     *at = region->next;
-    if (keeps_from_children) {
-        advise(region, MADV_DOFORK);
-        for (struct region *it = regions; it; it = it->next) advise(it, MADV_DONTFORK);
-    }
+    if (keeps_from_children) advise(region->start, region->end, regions, MADV_DOFORK);
     pthread_mutex_unlock(&lock);
     int status = REAL(ibv_dereg_mr)(real);
     count(card, "live:registrations", -1);
