@@ -41,15 +41,24 @@ pub(crate) struct Bulk {
     wanted: Mutex<Option<Vec<u8>>>,
     /// How many ports were nearest to the peer's memory in the last transfer.
     peer_width: AtomicUsize,
+    /// The ports of the last offer, if the peer chose its rails.
+    offered: Mutex<Option<Vec<u8>>>,
 }
 
 impl Bulk {
     pub(crate) fn start(openings: Openings, direction: Direction) -> Arc<Self> {
-        let (rails, (exposures, wanted)) = (openings.rails.clone(), Default::default());
+        let (rails, (exposures, wanted, offered)) = (openings.rails.clone(), Default::default());
         let (openings, peer_ports) = (Arc::new(openings), rails.peer_ports());
         let peer_width = AtomicUsize::new(1);
-        let this =
-            Arc::new(Self { openings, direction, exposures, peer_ports, wanted, peer_width });
+        let this = Arc::new(Self {
+            openings,
+            direction,
+            exposures,
+            peer_ports,
+            wanted,
+            peer_width,
+            offered,
+        });
         if let Some(control) = rails.control.clone() {
             let (this, failure) = (this.clone(), rails.maker.failure.clone());
             rails.maker.runtime.spawn(async move {
@@ -124,10 +133,22 @@ impl Bulk {
         format!("{mode} over {}; {exposed}", rails.describe())
     }
 
+    /// The port of each stripe that `region` will have, if the peer's memory is where it was last time.
+    fn likely_ports(&self, region: &Region) -> Vec<u8> {
+        let mut ports = self.openings.nearest(region);
+        let takes_up = region.is_writable() == (self.direction == Direction::Pull);
+        if takes_up && let Some(theirs) = &*self.offered.lock() {
+            return self.openings.rails.chosen_by_peer([&ports, theirs], region.len());
+        }
+        ports.truncate(stripes(region.len(), self.peer_width.load(Relaxed)));
+        ports
+    }
+
     /// Moves `region` to or from the bytes of the peer's exposure that start at `offset`.
     async fn take_up(&self, offer: &[u8], offset: usize, region: Region) -> Result<()> {
         let Offer { ports: theirs, access } = Offer::parse(offer)?;
         self.note_ports(&theirs)?;
+        *self.offered.lock() = (!matches!(access, Access::Reads { .. })).then(|| theirs.clone());
         let (range, writes) = (offset..offset.saturating_add(region.len()), !region.is_writable());
         match access {
             Access::Open(descriptor) => self.openings.transfer(&descriptor, offset, region).await,
@@ -230,12 +251,10 @@ impl MemoryManager for Bulk {
                 refuse("it is so small that a copy is faster than registering it each time");
             return Err(error.with_remedy("register its memory once, with `register`"));
         }
-        // The stripes that it will have, unless the peer's memory is near more ports than last time.
-        let ports = self.openings.nearest(region);
-        let count = stripes(region.len(), ports.len().min(self.peer_width.load(Relaxed)));
+        let ports = self.likely_ports(region);
         let cards = ports.iter().map(|port| self.openings.rails.cards[usize::from(*port)].clone());
         let peer_reads = self.direction == Direction::Pull && !region.is_writable();
-        let on_cards = stripes_of(region, count).zip(cards).collect();
+        let on_cards = stripes_of(region, ports.len()).zip(cards).collect();
         let pins =
             self.openings.pinner.pin(on_cards, Purpose { peer_reads, is_forced: false }).await?;
         if self.direction == Direction::Push && region.is_writable() && !pins.have_windows() {

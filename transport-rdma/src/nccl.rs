@@ -32,7 +32,8 @@ impl Variables {
         let mut add = |name: &str, value: &str, source: &str| {
             if name.starts_with("NCCL_") && !found.contains_key(name) {
                 // A file of these is often written as if for a shell, and so are container manifests.
-                let value = value.split(" #").next().unwrap_or_default();
+                let mut marks = value.match_indices('#').map(|(at, _)| &value[..at]);
+                let value = marks.find(|it| it.ends_with(char::is_whitespace)).unwrap_or(value);
                 let value = value.trim().trim_matches(['"', '\'']).to_owned();
                 found.insert(name.to_owned(), Given::new(&format!("{name}{source}"), value));
             }
@@ -204,6 +205,13 @@ pub(crate) mod tests {
                 filter.allows(device, port.parse().unwrap())
             };
             assert_eq!(Vec::from_iter(all.into_iter().filter(allows)).join(" "), allowed, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_comment_starts_after_any_white_space() {
+        for (text, value) in [("1\t# v2", "1"), ("'1' \t#a #b", "1"), ("a#b\t#c", "a#b")] {
+            assert_eq!(set(&[("NCCL_A", text)]).text("NCCL_A").unwrap().value, value);
         }
     }
 

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use crate::{
     options::{Number, Options},
     ports::{preference, shared_partition},
+    topology::is_fast_enough,
     verbs::{Gid, Path, Port},
 };
 
@@ -77,9 +78,10 @@ impl Matching {
         }
     }
 
-    /// Stripes are equal, so a slower rail would only hold the others back.
+    /// By the rule that ranks cards, so that memory has a rail at the card that it is given.
     fn is_fast(&self, at: usize) -> bool {
-        self.0.iter().all(|it| it.works != Some(true) || it.gigabits <= self.0[at].gigabits)
+        let mut working = self.0.iter().filter(|it| it.works == Some(true));
+        working.all(|it| is_fast_enough(self.0[at].gigabits, it.gigabits))
     }
 
     /// Each port with at most one of the other side's.
@@ -111,7 +113,7 @@ impl Matching {
         chosen
     }
 
-    /// Enough of the fastest rails that work to give each of their ports one.
+    /// Enough of the fast rails that work to give each of their ports one.
     pub(crate) fn kept(&self) -> Vec<usize> {
         let (mut working, mut kept) = (self.with_outcome(Some(true)), Vec::new());
         working.retain(|at| self.is_fast(*at));

@@ -4,7 +4,7 @@
 //! port, and one between two other ports is made when a transfer first wants it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -48,6 +48,8 @@ struct State {
     up: Vec<Arc<Rail>>,
     /// Every rail that has been asked for since the link was made.
     asked: HashMap<[u8; 2], Asked>,
+    /// Those of them that did not work.
+    failed: HashSet<[u8; 2]>,
     /// The ports here that are not known to be useless. Those of the first rails are in their order,
     /// as they are at the peer, so that two lists of the same places pair up into those rails.
     ports: Vec<u8>,
@@ -73,7 +75,7 @@ impl Rails {
             }
         }
         let plans = plans.into_iter().map(|plan| (plan.ends, plan)).collect();
-        let state = Mutex::new(State { up, asked: HashMap::new(), ports });
+        let state = Mutex::new(State { up, asked: HashMap::new(), failed: HashSet::new(), ports });
         Self { maker, control, cards, plans, spread, state, locations: Mutex::default() }
     }
 
@@ -99,7 +101,7 @@ impl Rails {
         let location = match device {
             // Kept, so that the buffer stays with the cards that it is registered with.
             None => {
-                let find = || Ok(Location::of_host_memory(buffer.address().addr()));
+                let find = || Ok(Location::of_host_memory(buffer));
                 buffer.attachment(0, find).map(Arc::unwrap_or_clone).unwrap_or_default()
             }
             Some(device) => {
@@ -132,7 +134,7 @@ impl Rails {
         let found = join_all(Vec::from_iter(wanted.iter().map(|ends| self.get(*ends)))).await;
         let mut rails = Vec::<Arc<Rail>>::new();
         for (ends, rail) in wanted.into_iter().zip(found) {
-            let rail = rail.unwrap_or_else(|| self.substitute(ends));
+            let rail = rail.unwrap_or_else(|| likest(&self.state.lock().up, ends, 0).clone());
             if rails.iter().all(|it| it.ends != rail.ends) {
                 rails.push(rail);
             }
@@ -148,12 +150,21 @@ impl Rails {
         wanted.all(|ends| asked.contains_key(&ends) || up.iter().any(|rail| rail.ends == ends))
     }
 
-    /// The rail that is up and most like one that cannot be had. The memory is registered with the
-    /// card here already, so that end counts for more.
-    fn substitute(&self, [here, there]: [u8; 2]) -> Arc<Rail> {
-        let up = &self.state.lock().up;
-        let likest = up.iter().min_by_key(|rail| (rail.ends[0] != here, rail.ends[1] != there));
-        likest.expect("a link has a rail").clone()
+    /// The ports here that carry `len` bytes which the peer exposes: what [`between`](Self::between)
+    /// gives there, if every rail that has not been tried works.
+    pub(crate) fn chosen_by_peer(&self, [here, there]: [&[u8]; 2], len: usize) -> Vec<u8> {
+        let State { up, failed, .. } = &*self.state.lock();
+        let mut rails = Vec::new();
+        for at in 0..stripes(len, here.len().min(there.len())) {
+            let mut ends = [here[at], there[at]];
+            if failed.contains(&ends) || !self.plans.contains_key(&ends) {
+                ends = likest(up, ends, 1).ends;
+            }
+            if !rails.contains(&ends) {
+                rails.push(ends);
+            }
+        }
+        rails.into_iter().map(|[port, _]| port).collect()
     }
 
     /// The rail with these ends, which is made if it has not been tried.
@@ -196,7 +207,8 @@ impl Rails {
             let (rail, reason) = (&plan.text, why.message());
             tracing::warn!(target: "tensorlane", rail, reason, "using a farther RDMA card");
         });
-        let (State { up, ports, .. }, [port, _]) = (&mut *self.state.lock(), plan.ends);
+        let (State { up, failed, ports, .. }, [port, _]) = (&mut *self.state.lock(), plan.ends);
+        failed.extend(made.is_err().then_some(plan.ends));
         up.extend(made.clone());
         ports.retain(|it| *it != port || up.iter().any(|rail| rail.ends[0] == port));
         made.ok()
@@ -212,6 +224,13 @@ impl Rails {
         let up = &self.state.lock().up;
         Vec::from_iter(up.iter().map(|rail| self.plans[&rail.ends].text.as_str())).join(" and ")
     }
+}
+
+/// The rail that is most like one that cannot be had. The `exposing` end, 0 for here, counts for more,
+/// as its memory is registered with its card already.
+fn likest(up: &[Arc<Rail>], ends: [u8; 2], exposing: usize) -> &Arc<Rail> {
+    let unlike = |rail: &&Arc<Rail>| [exposing, 1 - exposing].map(|at| rail.ends[at] != ends[at]);
+    up.iter().min_by_key(unlike).expect("a link has a rail")
 }
 
 /// The steps of one rail, traded in control messages.

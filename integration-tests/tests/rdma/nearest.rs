@@ -40,7 +40,15 @@ pub fn trials() -> Vec<Trial> {
         on_host("host_memory_is_registered_only_with_the_cards_that_carry_it", Box::new(host)),
         on_host(
             "where_cards_reach_only_their_own_rail_a_cross_pair_is_tried_once",
-            Box::new(isolated),
+            Box::new(|| isolated(Direction::Pull)),
+        ),
+        Tier::Long.require(on_host(
+            "where_cards_reach_only_their_own_rail_a_push_registers_on_that_rail",
+            Box::new(|| isolated(Direction::Push)),
+        )),
+        on_host(
+            "a_faster_card_takes_only_the_gpus_whose_own_is_under_half_as_fast",
+            Box::new(speeds),
         ),
         on_host("the_ports_of_a_failed_pair_are_matched_anew", Box::new(rematched)),
     ];
@@ -158,15 +166,38 @@ fn host() {
     assert_eq!(added(&pair, || pair.sender.register(&pool).unwrap())[0], on(&[6], 1));
 }
 
-fn isolated() {
+fn isolated(mode: Direction) {
     (0..8).for_each(|a| (0..a).for_each(|b| set(&format!("cut:card{a}:card{b}"), 1)));
-    let (pair, [here, there]) = (hosts(Direction::Pull), [0, 5].map(Gpu::new));
+    let (pair, [here, there]) = (hosts(mode), [0, 5].map(Gpu::new));
+    let exposer = if mode == Direction::Pull { 0 } else { 5 };
     for seed in 0..3 {
         let (source, out) = (on_gpu(&here, LEN, seed), there.blank(LEN));
-        assert_eq!(added(&pair, || drop(pair.transfer(source, &out)))[2], on(&[0], LEN));
+        let [sender, receiver, moved] = added(&pair, || drop(pair.transfer(source, &out)));
+        assert_eq!(moved, on(&[exposer], LEN));
+        // The first transfer is the one that finds out.
+        if seed > 0 {
+            assert_eq!([sender, receiver], [(); 2].map(|()| on(&[exposer], 1)));
+        }
         assert_pattern(there.download(&out), LEN, seed);
     }
     assert_eq!(get("connected:card0:card5"), 2);
+}
+
+fn speeds() {
+    // 25, 50 and 10 Gb/s for each lane.
+    [("speed", 32), ("speed:card7", 64), ("speed:card6", 4)]
+        .into_iter()
+        .for_each(|(a, b)| set(a, b));
+    let pair = hosts(Direction::Pull);
+    for (at, card) in [(0, 0), (4, 4), (6, 7), (7, 7)] {
+        let gpu = Gpu::new(at);
+        let (source, out) = (on_gpu(&gpu, LEN, 1), gpu.blank(LEN));
+        assert_eq!(
+            added(&pair, || drop(pair.transfer(source, &out)))[2],
+            on(&[card], LEN),
+            "GPU {at}"
+        );
+    }
 }
 
 fn rematched() {

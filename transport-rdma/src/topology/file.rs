@@ -1,7 +1,7 @@
 //! NCCL's topology file. A virtual machine's PCI tree is often flat, and its image then has the
 //! real one in such a file.
 
-use std::{fs, io::ErrorKind};
+use std::fs;
 
 use roxmltree::{Document, Node};
 use transport_core::Result;
@@ -23,23 +23,31 @@ struct Device {
 }
 
 impl TopologyFile {
-    /// Empty if there is no such file. A container often gets the variable without it.
+    /// Empty if the file is, or cannot be read. A container often gets the variable without the file,
+    /// and `/dev/null` is a way to turn an image's file off.
     pub(super) fn find(variables: &Variables) -> Result<Self> {
         let named = variables.path("NCCL_TOPO_FILE");
         let path = named.clone().unwrap_or(Given::new(DEFAULT_PATH, DEFAULT_PATH.to_owned()));
-        match fs::read_to_string(&path.value) {
-            Ok(text) => Self::parse(&text),
-            Err(_) if named.is_none() => Ok(Self::default()),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                tracing::warn!(target: "tensorlane", path = path.value, "NCCL_TOPO_FILE names no file");
-                Ok(Self::default())
+        let why = match fs::read(&path.value) {
+            Ok(bytes) => {
+                let text = String::from_utf8_lossy(&bytes);
+                if !without_comments(&text).trim().is_empty() {
+                    let wrong =
+                        |why| path.refuse(format_args!("cannot read {}: {why}", path.value));
+                    return Self::parse(&text).map_err(wrong);
+                }
+                "it is empty".to_owned()
             }
-            Err(cause) => Err(cause.to_string()),
+            Err(cause) => cause.to_string(),
+        };
+        if named.is_some() {
+            tracing::warn!(target: "tensorlane", path = path.value, reason = why, "passing over NCCL_TOPO_FILE");
         }
-        .map_err(|why| path.refuse(format_args!("cannot read {}: {why}", path.value)))
+        Ok(Self::default())
     }
 
     pub(super) fn parse(text: &str) -> Result<Self, String> {
+        let text = without_comments(text);
         let document = Document::parse(text.trim_start()).map_err(|cause| cause.to_string())?;
         if !document.root_element().has_tag_name("system") {
             return Err("it does not describe a <system>".into());
@@ -86,4 +94,17 @@ impl Device {
         let cards = nets.filter_map(|net| net.attribute("name")).map(str::to_owned).collect();
         Ok(Self { place, class: element.attribute("class").map(str::to_owned), cards })
     }
+}
+
+/// NCCL allows `--` in a comment, and XML does not. Lines keep their numbers.
+fn without_comments(mut text: &str) -> String {
+    let mut kept = String::new();
+    while let Some((before, rest)) = text.split_once("<!--")
+        && let Some((comment, after)) = rest.split_once("-->")
+    {
+        kept.push_str(before);
+        kept.extend(comment.matches('\n'));
+        text = after;
+    }
+    kept + text
 }

@@ -1,6 +1,7 @@
 //! Where cards, accelerators and host memory are in the machine, and which cards are nearest.
 
 mod file;
+mod numa;
 mod sysfs;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use transport_core::Result;
+use transport_core::{Buffer, Result};
 
 use self::{file::TopologyFile, sysfs::Sysfs};
 use crate::nccl::Variables;
@@ -24,6 +25,11 @@ use crate::nccl::Variables;
 /// What Linux gives as the distance from a NUMA node to itself, and by default to another.
 const LOCAL: u8 = 10;
 const REMOTE: u8 = 20;
+
+/// Nearness is worth half the speed, but no more: a slower card is for management or storage.
+pub(crate) fn is_fast_enough(gigabits: u32, fastest: u32) -> bool {
+    gigabits.saturating_mul(2) >= fastest
+}
 
 /// A PCI function, such as `0000:3b:00.0`: its domain, bus, device and function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,16 +76,8 @@ impl Location {
         Topology::of_host().map(|host| host.accelerator(address)).unwrap_or_default()
     }
 
-    pub(crate) fn of_host_memory(address: usize) -> Self {
-        const NODE_OF_ADDRESS: usize = 1 | 2;
-        let (mut node, none) = (0i32, 0usize);
-        // SAFETY: the kernel writes only `node`, and merely looks the address up.
-        let status = unsafe {
-            let call = libc::SYS_get_mempolicy;
-            libc::syscall(call, &raw mut node, none, none, address, NODE_OF_ADDRESS)
-        };
-        let node = u32::try_from(node).ok().filter(|_| status == 0);
-        Topology::of_host().map(|host| host.memory(node)).unwrap_or_default()
+    pub(crate) fn of_host_memory(buffer: &Buffer) -> Self {
+        Topology::of_host().map(|host| host.memory(numa::node_of(buffer))).unwrap_or_default()
     }
 
     /// Records the speed of a card, which is known only while a port is up.
@@ -125,8 +123,7 @@ impl Location {
     fn best_for(&self, from: &Place, cards: &[(&Place, u32)]) -> Vec<usize> {
         let fastest = cards.iter().map(|(_, gigabits)| *gigabits).max().unwrap_or(0);
         let merit = |&(card, gigabits): &(&Place, u32)| {
-            // Nearness is worth half the speed, but no more: a slower card is for management or storage.
-            let is_fast = gigabits.saturating_mul(2) >= fastest;
+            let is_fast = is_fast_enough(gigabits, fastest);
             let bridges = from.path.iter().zip(&card.path).take_while(|(a, b)| a == b).count();
             let distance = from.node.zip(card.node).map_or(REMOTE, |(from, to)| {
                 let unlisted = if from == to { LOCAL } else { REMOTE };

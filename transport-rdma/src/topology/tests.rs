@@ -262,7 +262,9 @@ fn a_topology_file_may_be_missing_but_not_wrong() {
     let path = folder.path().join("topology.xml");
     let find = || TopologyFile::find(&set(&[("NCCL_TOPO_FILE", path.to_str().unwrap())]));
     assert!(find().is_ok());
-    for wrong in ["", "<system><cpu>", "<graphs/>", r#"<system><pci busid="3b"/></system>"#] {
+    for wrong in
+        ["<system><cpu>", "<!-- <system/>", "<graphs/>", r#"<system><pci busid="3b"/></system>"#]
+    {
         fs::write(&path, wrong).unwrap();
         let error = find().err().unwrap();
         assert!(error.message().starts_with("NCCL_TOPO_FILE is wrong: cannot read /"), "{error}");
@@ -270,4 +272,47 @@ fn a_topology_file_may_be_missing_but_not_wrong() {
     let nic = r#"<pci busid="0000:3B:00.0"><nic><net name="mlx5_0"/></nic></pci>"#;
     fs::write(&path, format!(r#"<system><cpu numaid="1">{nic}</cpu></system>"#)).unwrap();
     assert_eq!(find().unwrap().card("mlx5_0").unwrap().node, Some(1));
+}
+
+#[test]
+fn an_empty_or_unreadable_topology_file_is_passed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let [blank, comment] = ["blank", "comment"].map(|it| folder.path().join(it));
+    write(blank.clone(), " ");
+    write(comment.clone(), "<!-- none -->");
+    for path in [Path::new("/dev/null"), folder.path(), &blank, &comment] {
+        let found = TopologyFile::find(&set(&[("NCCL_TOPO_FILE", path.to_str().unwrap())]));
+        assert_eq!(found.err().map(|why| why.to_string()), None);
+    }
+}
+
+#[test]
+fn a_comment_in_a_topology_file_may_have_dashes() {
+    let nic = |name| format!(r#"<pci busid="0000:3b:00.0"><nic><net name="{name}"/></nic></pci>"#);
+    let (a, b) = (nic("a"), nic("b"));
+    let text = format!("<!-- made with --dump -->\n<system><!----- {a} ----->{b}</system>");
+    let file = TopologyFile::parse(&text).unwrap();
+    assert!(file.card("a").is_none() && file.card("b").is_some());
+}
+
+#[test]
+fn untouched_memory_gets_a_page_of_its_own_before_its_node_is_read() {
+    use std::os::unix::fs::FileExt;
+    let has_own_page = |buffer: &Buffer| {
+        let (mut entry, page) =
+            ([0; 8], buffer.address().addr() / crate::registration::page_size());
+        let pages = fs::File::open("/proc/self/pagemap").unwrap();
+        pages.read_exact_at(&mut entry, 8 * page as u64).unwrap();
+        // Present, and mapped only here, which the shared page of zeros is not.
+        [63, 56].iter().all(|bit| u64::from_ne_bytes(entry) >> bit & 1 == 1)
+    };
+    let fresh = Buffer::zeroed(4 << 20).unwrap();
+    assert!(!has_own_page(&fresh));
+    Location::of_host_memory(&fresh);
+    assert!(has_own_page(&fresh));
+
+    let used = Buffer::from_vec(vec![7u8; 100]);
+    Location::of_host_memory(&used);
+    // SAFETY: the buffer has these bytes, and nothing writes to them.
+    assert_eq!(unsafe { std::slice::from_raw_parts(used.address(), 100) }, [7; 100]);
 }
