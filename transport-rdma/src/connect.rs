@@ -63,6 +63,7 @@ pub(crate) async fn connect(
     pairing: &mut Pairing<'_>,
 ) -> Result<Arc<dyn Link>> {
     let (runtime, registrar) = (pairing.bulk_runtime().clone(), fabric.registrar.clone());
+    registrar.check_limit()?;
     let (is_frugal, ours) = (registrar.is_short_of_locked_memory(), fabric.clone());
     let offered = blocking(&runtime, move || ports::offer(&ours.cards, &ours.options)).await?;
     let (cards, ports): (Vec<_>, Vec<_>) = offered.into_iter().unzip();

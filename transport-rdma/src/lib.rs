@@ -154,6 +154,13 @@ impl Rdma {
         Ok(names)
     }
 
+    /// Why no link can be made although the probe passes. A worker that names this transport still
+    /// starts then, and falls back to the others that it names.
+    #[doc(hidden)]
+    pub fn check_locked_memory(&self) -> Result<()> {
+        self.fabric()?.registrar.check_limit()
+    }
+
     /// Why a worker whose user has not asked for RDMA leaves it alone, if NCCL has been told to.
     #[doc(hidden)]
     pub fn turned_off() -> Option<Error> {
@@ -199,7 +206,6 @@ impl Fabric {
             options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES),
             verbs::prepare_for_forks()?,
         );
-        registrar.check_limit()?;
         Ok(Self { options, cards, registrar: Arc::new(registrar) })
     }
 }

@@ -125,7 +125,7 @@ impl Registrar {
             Some(limit @ ..MIN_LIMIT) => {
                 let why =
                     format!("locked memory is limited to {limit}, and a link needs {MIN_LIMIT}");
-                Err(Error::new(Code::FailedPrecondition, why)
+                Err(Error::new(Code::PermissionDenied, why)
                     .with_remedy("run `ulimit -l unlimited`, or give the container CAP_IPC_LOCK"))
             }
             _ => Ok(()),

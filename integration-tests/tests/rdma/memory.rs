@@ -1,16 +1,10 @@
 //! Registration, its cache, and staging what cannot be registered.
 
-use std::{process::Command, sync::Arc};
+use std::process::Command;
 
-use integration_tests::data::{
-    assert_pattern, assert_same, blank, bulk_worker, bytes, eventually, fill,
-};
+use integration_tests::data::{assert_pattern, assert_same, blank, bytes, eventually, fill};
 use libtest_mimic::Trial;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tensorlane::{
-    Buffer, Bundle, Code, DType, DeviceId, Error, Rdma, Result, Tensor, async_trait, block_on,
-    transport::{Direction, Link, Pairing, Transport},
-};
+use tensorlane::{Buffer, Bundle, Code, DType, DeviceId, Tensor, transport::Direction};
 
 use crate::{
     MODES, both_ways, in_copy,
@@ -24,11 +18,26 @@ pub fn trials() -> Vec<Trial> {
         limited(
             "with_64_kib_of_locked_memory_the_route_falls_back_and_names_the_limit",
             64 << 10,
-            || too_low(64 << 10),
+            || {
+                let pair =
+                    Pair::with(Direction::Pull, |it| it, |it| it.transports(["rdma", "tcp"]));
+                let route = pair.route();
+                let (_, why) = route.rejected.iter().find(|(name, _)| name == "rdma").unwrap();
+                assert!(
+                    route.transport == "tcp" && why.to_string().contains("limited to 65536"),
+                    "{why}"
+                );
+                pair.check(MIB, 1);
+            },
         ),
-        limited("with_2_mib_of_locked_memory_it_yields_to_tcp", 2 * MIB, || too_low(2 * MIB)),
-        limited("the_probe_passes_once_the_limit_on_locked_memory_is_raised", 8 * MIB, raised),
     ];
+    let name = "with_2_mib_of_locked_memory_it_yields_to_tcp";
+    trials.push(limited(name, 2 * MIB, || {
+        let route =
+            Pair::with(Direction::Pull, |it| it, |it| it.transports(["rdma", "tcp"])).route();
+        let (_, why) = route.rejected.iter().find(|(name, _)| name == "rdma").unwrap();
+        assert!(why.code() == Code::PermissionDenied && why.message().contains("2097152"), "{why}");
+    }));
     trials.push(trial("small_single_use_buffers_are_staged_and_not_registered", single_use));
     trials.extend(both_ways("a_pool_is_registered_once_and_the_cache_stays_bounded", cache));
     trials.extend(both_ways("read_only_memory_is_sent_without_a_copy", |mode| {
@@ -60,49 +69,6 @@ pub fn lock_at_most(limit: usize) -> Command {
         command.args(["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]);
     }
     command
-}
-
-/// Takes the place of the transport with this name, so that the default route passes it.
-struct Refusing(&'static str);
-
-#[async_trait]
-impl Transport for Refusing {
-    fn name(&self) -> &str {
-        self.0
-    }
-
-    fn probe(&self) -> Result<String> {
-        Ok(String::new())
-    }
-
-    async fn connect(&self, _: &mut Pairing<'_>) -> Result<Arc<dyn Link>> {
-        Err(Error::new(Code::FailedPrecondition, "it does not reach the peer"))
-    }
-}
-
-fn too_low(limit: usize) {
-    let [sender, receiver] = ["sender", "receiver"].map(|name| {
-        let [shm, ucx] = ["shm", "ucx"].map(|it| Arc::new(Refusing(it)));
-        bulk_worker(name).transport(shm).transport(ucx).start().unwrap()
-    });
-    sender.add_peer("receiver", receiver.address()).unwrap();
-    let route = block_on(sender.route("receiver", &DeviceId::CPU, &DeviceId::CPU)).unwrap();
-    assert_eq!(route.transport, "tcp");
-    let (_, rejected) = route.rejected.iter().find(|(name, _)| name == "rdma").unwrap();
-    for why in [rejected, &Rdma::default().probe().unwrap_err()] {
-        let names_it = why.message().contains(&format!("limited to {limit}"));
-        assert!(why.code() == Code::FailedPrecondition && names_it, "{why}");
-    }
-    sender.send("receiver", "k", bytes(MIB, 1)).unwrap();
-    assert_pattern(receiver.recv("sender", "k").wait().unwrap(), MIB, 1);
-}
-
-fn raised() {
-    let (rdma, enough) = (Rdma::default(), getrlimit(Resource::Memlock));
-    setrlimit(Resource::Memlock, Rlimit { current: Some(2 << 20), ..enough }).unwrap();
-    assert!(rdma.probe().unwrap_err().to_string().contains("ulimit -l"));
-    setrlimit(Resource::Memlock, enough).unwrap();
-    rdma.probe().unwrap();
 }
 
 fn low_limit(mode: Direction) {

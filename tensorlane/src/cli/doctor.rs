@@ -36,6 +36,10 @@ impl Doctor {
                 || options.transports.iter().any(|name| name == transport.name())
             {
                 let found = transport.probe().and_then(|found| {
+                    #[cfg(feature = "rdma")]
+                    if transport.name() == "rdma" {
+                        tensorlane::Rdma::default().check_locked_memory()?;
+                    }
                     match options.encrypt && !transport.is_confidential() {
                         true => Err(Error::unavailable("it cannot encrypt")
                             .with_remedy("build with the `tls` feature")),
