@@ -13,6 +13,7 @@ use tensorlane::transport::Direction;
 
 use crate::{
     both_ways, guest_trial,
+    memory::lock_at_most,
     pair::{MIB, run},
     trial,
 };
@@ -24,6 +25,11 @@ pub fn trials() -> Vec<Trial> {
             assert!(crate::devices().iter().all(|device| found.contains(device)), "{found}");
             let wrong = tensorlane().arg("doctor").env("RDMA_QP_TIMEOUT", "soon").output().unwrap();
             assert!(String::from_utf8_lossy(&wrong.stdout).contains("RDMA_QP_TIMEOUT is wrong"));
+        }),
+        trial("doctor_says_that_too_little_locked_memory_makes_it_unusable", || {
+            let found = run(lock_at_most(64 << 10).arg(tensorlane().get_program()).arg("doctor"));
+            let row = found.lines().find(|line| line.contains(" rdma ")).unwrap();
+            assert!(row.contains("unusable") && row.contains("limited to 65536"), "{found}");
         }),
         guest_trial("without_the_library_the_command_starts_and_says_so", || {
             let hide = "mount --bind /dev/null /usr/lib/x86_64-linux-gnu/libibverbs.so.1 && exec \"$0\" doctor";
