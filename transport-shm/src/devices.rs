@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use transport_core::{
     Buffer, Bundle, CopyOptions, CopyRegistry, Device, DeviceId, Error, Region, Result,
-    transport::{StridedLayout, blocking},
+    transport::{StridedLayout, StridedView, blocking},
 };
 
 use crate::{
@@ -44,11 +44,18 @@ fn mismatch() -> Error {
     Error::protocol("its handles do not fit the value")
 }
 
+/// The views of `region`, each with whether it is the first of a run that share a buffer.
+fn views_by_buffer(region: &Region) -> impl Iterator<Item = (StridedView<'_>, bool)> {
+    let mut last = None::<&Buffer>;
+    region.views().map(move |view| {
+        let is_first = last.replace(view.buffer).is_none_or(|last| !last.ptr_eq(view.buffer));
+        (view, is_first)
+    })
+}
+
 /// The buffers of `region`. One may repeat, but not right after itself.
 fn buffers(region: &Region) -> impl Iterator<Item = &Buffer> {
-    let mut last = None::<&Buffer>;
-    let buffers = region.views().map(|view| view.buffer);
-    buffers.filter(move |buffer| last.replace(buffer).is_none_or(|last| !last.ptr_eq(buffer)))
+    views_by_buffer(region).filter_map(|(view, is_first)| is_first.then_some(view.buffer))
 }
 
 /// The stretches of `region` that each lie on one device, with their offsets.
@@ -169,11 +176,9 @@ impl Devices {
 impl Handles {
     /// `buffers` has an export for each of the region's [`buffers`].
     fn of(region: &Region, buffers: Vec<Export>) -> Self {
-        let (mut views, mut last, mut count) = (Vec::new(), None, 0);
-        for view in region.views() {
-            count += usize::from(
-                last.replace(view.buffer).is_none_or(|last: &Buffer| !last.ptr_eq(view.buffer)),
-            );
+        let (mut views, mut count) = (Vec::new(), 0);
+        for (view, is_first) in views_by_buffer(region) {
+            count += usize::from(is_first);
             views.push((count - 1, view.layout()));
         }
         let start = region.views().next().map_or(0, |first| first.range.start);
