@@ -7,8 +7,7 @@ use std::sync::{
 
 use parking_lot::Mutex;
 
-pub(crate) use crate::topology::Location;
-use crate::verbs::Nic;
+use crate::{topology::Location, verbs::Nic};
 
 /// What this side has done with one card. The peer's READs and WRITEs count at the peer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

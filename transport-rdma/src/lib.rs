@@ -49,9 +49,10 @@ pub use self::card::CardStats;
 #[doc(hidden)]
 pub use self::descriptor::fuzz;
 use self::{
-    card::{Card, Location},
+    card::Card,
     options::{Given, Number, Options},
     registration::{DEFAULT_CACHE_BYTES, Registrar},
+    topology::{Location, Topology},
     verbs::{Nic, QueuePair},
 };
 
@@ -200,7 +201,7 @@ impl Fabric {
             let none = Error::new(Code::FailedPrecondition, "there is no RDMA device");
             return Err(last_error.unwrap_or(none.with_remedy("check `ibv_devinfo`")));
         }
-        topology::Topology::of_host()?;
+        Topology::of_host()?;
         cards.sort_by(|a, b| a.nic.name.cmp(&b.nic.name));
         let registrar = Registrar::new(
             options.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES),

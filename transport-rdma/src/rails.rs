@@ -18,9 +18,10 @@ use transport_core::{Buffer, Device, DeviceId, Error, Result, async_trait};
 
 use crate::{
     bring_up::{Exchange, Maker, Plan, Status},
-    card::{Card, Location},
+    card::Card,
     control::{Control, Message},
     rail::Rail,
+    topology::Location,
 };
 
 /// No rail gets less of a transfer than this.
