@@ -297,7 +297,7 @@ impl Peer {
         }
     }
 
-    /// A retry has connected these transports. Says whether that beats the link in use.
+    /// A retry has made this choice. Says whether that beats the link in use.
     pub fn retried(&mut self, env: &Env, choice: &Choice) -> bool {
         let (now, link_limit) = (env.now(), env.settings().link_limit());
         self.session().is_some_and(|it| it.failover().retried(choice, now, link_limit))
