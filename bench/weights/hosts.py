@@ -9,7 +9,7 @@ import os
 import subprocess
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from signal import SIGINT, default_int_handler, signal
@@ -88,12 +88,14 @@ class Node:
         self.subscriber = weights.Subscriber(self.worker, "policy")
         self.subscriber.wait()
 
-    def update(self, version: int) -> tuple[float, weights.Stats]:
+    def update(
+        self, version: int, progress: Callable[[weights.Progress], None] | None = None
+    ) -> tuple[float, weights.Stats]:
         """When it ended, and the counters."""
-        self.subscriber.update(self.state, version, timeout=120)
+        self.subscriber.update(self.state, version, timeout=120, progress=progress)
         return time.monotonic(), self.subscriber.stats()
 
-    def update_until(self, version: int, part: float, number: int) -> None:
+    def update_until(self, version: int, part: float, number: int) -> tuple[float, weights.Stats]:
         """Updates, and sends this process a signal once `part` of the bytes have come."""
         signals = [number]
 
@@ -101,7 +103,7 @@ class Node:
             if signals and progress.done >= part * progress.total:
                 os.kill(os.getpid(), signals.pop())
 
-        self.subscriber.update(self.state, version, timeout=120, progress=watch)
+        return self.update(version, watch)
 
     def release(self) -> None:
         self.subscriber.release()
@@ -115,7 +117,6 @@ class Node:
         return memory("VmHWM") - self.resident
 
     def digest(self) -> int:
-
         return hash(tuple(zlib.crc32(bits.data) for bits in self.bits))
 
 

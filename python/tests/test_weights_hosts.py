@@ -2,6 +2,7 @@
 
 import math
 import signal
+import time
 
 import pytest
 
@@ -81,6 +82,31 @@ def test_a_slow_relay_is_passed_over(cluster, place):
     cluster.trainer.call("cap", MEGABITS)
     assert sum(it.result()[1].relays_replaced for it in others) >= 1
     assert_synced(cluster, others)
+
+
+def test_a_slow_relay_does_not_break_up_the_chain_behind_it():
+    with Cluster(7, SHAPES, 40) as cluster:
+        cluster.trainer.call("publish", 1)
+        call_all(cluster.readers, "subscribe", cluster.address)
+        slow, *others = cluster.readers
+        slow.call("cap", 2)
+        slow.begin("update", 1)
+        eventually(lambda: slow.received() > 100_000)
+        assert sum(stats.relays_replaced for _, stats in call_all(others, "update", 1)) == 1
+        assert_synced(cluster, others)
+
+
+def test_a_reader_does_not_blame_its_relay_for_a_pause_of_its_own(cluster):
+    relay, reader, *_ = cluster.readers
+    relay.call("update", 1)
+    reader.begin("update_until", 1, 0.02, signal.SIGSTOP)
+    eventually(reader.is_stopped)
+    time.sleep(3)
+    reader.signal(signal.SIGCONT)
+    _, stats = reader.result()
+    assert stats.relays_replaced == 0
+    assert stats.from_trainers < 0.1 * SIZE
+    assert_synced(cluster, [reader])
 
 
 def test_a_trainer_that_dies_fails_every_reader_and_says_that_out_is_mixed(cluster):

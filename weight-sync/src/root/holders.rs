@@ -4,12 +4,12 @@
 //! every link carries one copy. It only gets one that is complete or that came before it, so no
 //! readers wait for each other in a circle.
 
-use std::{cmp::Reverse, time::Instant};
+use std::{cmp::Reverse, iter::successors, time::Instant};
 
 use hashbrown::HashMap;
 
 use super::{Group, Relay};
-use crate::wire::{Contact, Host, STALL_LIMIT};
+use crate::wire::{Contact, Host, RELAY_WINDOW, STALL_LIMIT};
 
 /// Readers of a group that may leave a relay for the trainers only because it is slow.
 const MAX_ESCAPES: usize = 1;
@@ -27,6 +27,10 @@ struct Holder {
     relay: Relay,
     /// The ticket and host of its own relay, while it has one.
     source: Option<(u64, Host)>,
+    /// How often it has found that relay slow, and was told to stay.
+    complaints: usize,
+    /// What it held when it last said.
+    chunks: usize,
     is_complete: bool,
     /// It has failed a reader since it entered or completed.
     is_suspect: bool,
@@ -61,10 +65,22 @@ impl Holders {
     ) -> Option<Relay> {
         self.last_ticket += 1;
         let relay = Relay { ticket: self.last_ticket, contact, topic };
-        let (is_complete, is_suspect, has_escaped) = Default::default();
-        let holder = Holder { group, relay, source: None, is_complete, is_suspect, has_escaped };
+        let holder = Holder {
+            group,
+            relay,
+            source: None,
+            complaints: 0,
+            chunks: 0,
+            is_complete: false,
+            is_suspect: false,
+            has_escaped: false,
+        };
         self.holders.insert(client, holder);
         self.assign(client, now)
+    }
+
+    pub fn holds(&mut self, client: u64, chunks: usize) {
+        self.holders.entry(client).and_modify(|it| it.chunks = chunks);
     }
 
     pub fn complete(&mut self, client: u64) {
@@ -78,7 +94,7 @@ impl Holders {
     }
 
     /// Gives `client` another source than the relay with this ticket, which nobody gets any more.
-    /// If that is only slow, and the trainers would have to send more than they should, it stays.
+    /// If that is only slow it may have to stay.
     pub fn replace(
         &mut self,
         client: u64,
@@ -89,15 +105,33 @@ impl Holders {
         let reader = self.holders.get(&client)?;
         let needs_trainers = self.candidates(client, now).all(|it| it.relay.ticket == ticket);
         let escapes = self.holders.values().filter(|it| it.group == reader.group && it.has_escaped);
-        let may_leave = !is_slow || !needs_trainers || escapes.count() < MAX_ESCAPES;
+        let stays = is_slow
+            && (needs_trainers && escapes.count() >= MAX_ESCAPES || self.is_not_its_turn(reader));
         if let Some(old) = self.holders.values_mut().find(|it| it.relay.ticket == ticket) {
-            if !may_leave {
-                return Some(old.relay.clone());
+            if stays {
+                let old = old.relay.clone();
+                self.holders.get_mut(&client)?.complaints += 1;
+                return Some(old);
             }
             old.is_suspect = true;
         }
         self.holders.get_mut(&client)?.has_escaped |= is_slow && needs_trainers;
         self.assign(client, now)
+    }
+
+    /// One slow link starves the whole chain behind it, and if every reader there left its relay, they
+    /// would crowd on the few others. So the first leaves, which mends it for all. Each later one
+    /// is put off once for every starved reader before it, since that may have a slow link itself.
+    fn is_not_its_turn(&self, reader: &Holder) -> bool {
+        let relay_of = |holder: &&Holder| {
+            let (ticket, _) = holder.source?;
+            self.holders.values().find(|it| it.relay.ticket == ticket)
+        };
+        let is_starved = |(hops, it): &(usize, &Holder)| {
+            it.source.is_some() && it.chunks <= reader.chunks.saturating_add(hops * RELAY_WINDOW)
+        };
+        let before = successors(Some(reader), relay_of).enumerate().skip(1);
+        before.take_while(is_starved).nth(reader.complaints).is_some()
     }
 
     /// Any source that `client` could have in place of its own. `None` is the trainers.
@@ -141,8 +175,9 @@ impl Holders {
             (contact.host != host, load.copied(), !it.is_complete, Reverse(*ticket))
         };
         let best = self.candidates(client, now).min_by_key(cost).map(|it| it.relay.clone());
-        self.holders.get_mut(&client)?.source =
-            best.as_ref().map(|it| (it.ticket, it.contact.host));
+        let reader = self.holders.get_mut(&client)?;
+        reader.source = best.as_ref().map(|it| (it.ticket, it.contact.host));
+        reader.complaints = 0;
         best
     }
 }
@@ -198,6 +233,29 @@ mod tests {
         let (mut holders, _) = on_hosts(&[1, 2, 3], "192.0.2.1");
         let mut leave = |it| holders.replace(it, it - 1, true, Instant::now()).map(|it| it.ticket);
         assert_eq!([leave(2), leave(3)], [None, Some(2)]);
+    }
+
+    /// A chain in which each holds so many `chunks`. The readers `complain` of their relays in this
+    /// order, and the result is whom each has then.
+    fn after_complaints(chunks: &[usize], complain: &[u64]) -> Vec<Option<u64>> {
+        let (mut holders, _) = on_hosts(&Vec::from_iter(1..=chunks.len() as u64), "192.0.2.1");
+        (1..).zip(chunks).for_each(|(client, &chunks)| holders.holds(client, chunks));
+        let ask = |&it: &u64| holders.replace(it, it - 1, true, Instant::now());
+        complain.iter().map(ask).map(|it| it.map(|it| it.ticket)).collect()
+    }
+
+    #[test]
+    fn only_the_first_reader_behind_a_slow_link_leaves_whoever_complains_first() {
+        let (middle, head) = ([0, 90, 12, 11, 10], [0, 12, 11, 10]);
+        assert_eq!(after_complaints(&middle, &[5, 4, 3]), [Some(4), Some(3), Some(1)]);
+        assert_eq!(after_complaints(&middle, &[3, 4, 5]), [Some(1), Some(3), Some(4)]);
+        assert_eq!(after_complaints(&head, &[4, 3, 2]), [Some(3), Some(2), None]);
+    }
+
+    #[test]
+    fn a_reader_leaves_a_starved_relay_that_stays_slow() {
+        let sources = after_complaints(&[0, 12, 11, 10], &[3, 4, 3]);
+        assert_eq!(sources, [Some(2), Some(3), Some(1)]);
     }
 
     #[test]

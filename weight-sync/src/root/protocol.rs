@@ -82,6 +82,8 @@ pub enum Notice {
     Retired(u64),
     /// The caller's update goes on.
     Alive,
+    /// The caller, which takes from a relay, holds so many chunks.
+    Holds(usize),
     /// The caller holds all of its group's chunks.
     Complete,
     /// The caller holds nothing.

@@ -132,6 +132,7 @@ impl Service {
         match notice {
             Notice::Retired(version) => self.change(|it| it.directory.retire(client, version)),
             Notice::Alive => self.tables.lock().holders.heard(client, Instant::now()),
+            Notice::Holds(chunks) => self.tables.lock().holders.holds(client, chunks),
             Notice::Complete => self.tables.lock().holders.complete(client),
             Notice::Released => self.tables.lock().holders.leave(client),
         }

@@ -57,6 +57,11 @@ impl Holding {
         self.changed.notify_waiters();
     }
 
+    /// How many chunks have arrived.
+    pub fn count(&self) -> usize {
+        self.arrived.iter().filter_map(OnceLock::get).count()
+    }
+
     /// Keeps the answer to a request for a delta, even one that says that there is none.
     pub fn keep_delta(&self, index: usize, answer: Answer) {
         let mut deltas = self.deltas.lock();

@@ -2,6 +2,7 @@
 
 mod finder;
 mod holding;
+mod pace;
 mod relaying;
 mod schedule;
 mod sources;

@@ -1,84 +1,117 @@
-//! Keeps several chunks of an update under way, and looks for a better source than a slow relay.
+//! Keeps several chunks of an update under way, and spends one now and then on a trial of another source.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::OptionFuture};
+use futures::{
+    FutureExt,
+    future::{OptionFuture, join},
+};
 use tokio::{
+    sync::{mpsc, oneshot},
     task::JoinSet,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep},
 };
 use transport_core::{Code, Error, Result};
 
-use super::{sources::RelayLink, transfer::Transfer};
-use crate::task::{Stop, joined};
+use super::{
+    pace::{PERIOD, Trial},
+    transfer::Transfer,
+};
+use crate::{
+    task::{Stop, joined},
+    wire::RELAY_WINDOW,
+};
 
-/// The chunks that are asked of a relay at a time, and at least of all trainer ranks together.
-const WINDOW: usize = 8;
+/// The chunks that are asked of each trainer rank at a time, and the bounds for all together.
 const WINDOW_PER_RANK: usize = 2;
+const MIN_WINDOW: usize = 8;
 const MAX_WINDOW: usize = 256;
 
-/// The time before the first trial. Each that the relay wins doubles it, up to the most.
-const FIRST_TRIAL: Duration = Duration::from_secs(1);
-const MAX_TRIAL_PAUSE: Duration = Duration::from_secs(8);
-/// Another source has to be this many times as fast.
-const MARGIN: u32 = 4;
+/// Takes the time of a trial's chunk, and is dropped if the other source loses.
+type Won = oneshot::Sender<Duration>;
 
 /// Fetches every chunk. After an error it sets `stop`, and ends once nothing is under way.
 pub async fn fetch_all(transfer: &Arc<Transfer>, stop: &Stop) -> Result<()> {
     let (mut waiting, mut running) = (0..transfer.holding.plan.chunks.len(), JoinSet::new());
-    let (mut pause, mut period_began, mut in_period) = (FIRST_TRIAL, Instant::now(), 0);
+    let (trials, mut asked) = mpsc::unbounded_channel();
+    let mut watch = pin!(replace_slow_relays(transfer, &trials).fuse());
     let mut is_relayed = true;
     loop {
         is_relayed = is_relayed && transfer.sources.may_be_relayed();
-        let for_ranks = (WINDOW_PER_RANK * transfer.sources.rank_count()).clamp(WINDOW, MAX_WINDOW);
-        let room = if is_relayed { WINDOW } else { for_ranks }.saturating_sub(running.len());
+        let for_ranks =
+            (WINDOW_PER_RANK * transfer.sources.rank_count()).clamp(MIN_WINDOW, MAX_WINDOW);
+        let room = if is_relayed { RELAY_WINDOW } else { for_ranks }.saturating_sub(running.len());
         for index in waiting.by_ref().take(if stop.check().is_ok() { room } else { 0 }) {
             let (transfer, stop) = (transfer.clone(), stop.clone());
-            running.spawn(async move { transfer.fetch(index, &stop).await.map(|()| false) });
+            running.spawn(async move { transfer.fetch(index, &stop).await });
         }
         tokio::select! {
             biased;
             fetched = running.join_next() => match OptionFuture::from(fetched.map(joined)).await {
                 None => return stop.check(),
-                Some(Ok(false)) => in_period += 1,
-                Some(Ok(true)) => (pause, period_began, in_period) = (FIRST_TRIAL, Instant::now(), 0),
+                Some(Ok(())) => {}
                 Some(Err(error)) => _ = stop.set(error),
             },
-            () = sleep_until(period_began + pause), if is_relayed && !waiting.is_empty() => {
-                let per_chunk = period_began.elapsed() / in_period.max(1);
-                if per_chunk * waiting.len() as u32 > FIRST_TRIAL && let Some(index) = waiting.next() {
-                    running.spawn(trial(transfer.clone(), index, per_chunk / MARGIN, stop.clone()));
+            Some((Trial { per_chunk, limit }, won)) = asked.recv() => {
+                // Otherwise the update ends before the verdict.
+                if per_chunk * waiting.len() as u32 > PERIOD && let Some(index) = waiting.next() {
+                    running.spawn(trial(transfer.clone(), index, (limit, won), stop.clone()));
                 }
-                (pause, period_began, in_period) = (MAX_TRIAL_PAUSE.min(2 * pause), Instant::now(), 0);
             }
+            () = &mut watch, if stop.check().is_ok() => {}
         }
     }
 }
 
-/// Fetches a chunk from another source. If that takes less than `limit`, the relay is replaced, which
-/// the result says. Otherwise the relay is asked after all.
-async fn trial(transfer: Arc<Transfer>, index: usize, limit: Duration, stop: Stop) -> Result<bool> {
-    let sources = &transfer.sources;
-    let contenders = async {
-        let (Some(relay), Ok(other)) = (sources.relay().await, sources.alternative().await) else {
-            return None;
-        };
-        if other.is_none() {
-            sources.rank(transfer.holding.plan.chunks[index].owner).await.ok()?;
-        }
-        Some::<(Arc<RelayLink>, _)>((relay, other))
+/// Judges each relay by its own chunks, until the update takes from the trainers. It is safe to drop.
+async fn replace_slow_relays(transfer: &Transfer, trials: &mpsc::UnboundedSender<(Trial, Won)>) {
+    let Transfer { sources, holding, .. } = transfer;
+    let trial = |trial| {
+        let (won, took) = oneshot::channel();
+        let _ = trials.send((trial, won));
+        took.map(Result::ok)
     };
-    if let Some((relay, other)) = stop.unless(contenders.map(Ok)).await? {
-        let lost = Stop::default();
+    while let Some(relay) = sources.relay().await {
+        let slow = || {
+            sources.report(holding.count());
+            sources.replace_slow(&relay)
+        };
+        let reports = async {
+            loop {
+                sleep(PERIOD / 2).await;
+                sources.report(holding.count());
+            }
+        };
+        relay.replaced.run_until_cancelled(join(relay.pace.watch(trial, slow), reports)).await;
+    }
+}
+
+/// Fetches a chunk from another source. If that takes longer than `limit`, the relay is asked after all.
+async fn trial(
+    transfer: Arc<Transfer>,
+    index: usize,
+    (limit, won): (Duration, Won),
+    stop: Stop,
+) -> Result<()> {
+    let sources = &transfer.sources;
+    let other = async {
+        let other = sources.alternative().await?;
+        if other.is_none() {
+            sources.rank(transfer.holding.plan.chunks[index].owner).await?;
+        }
+        Ok(other)
+    };
+    if let Ok(other) = stop.unless(other).await {
+        let (lost, began) = (Stop::default(), Instant::now());
         let ends =
             stop.unless(sleep(limit).map(Ok)).map(|_| Error::new(Code::Cancelled, "it lost"));
         if lost.set_on(ends, transfer.fetch_from(other.as_ref(), index, &lost)).await.is_ok() {
-            let has_won = lost.check().is_ok();
-            if has_won {
-                stop.unless(sources.replace_slow(&relay).map(Ok)).await?;
+            if lost.check().is_ok() {
+                let _ = won.send(began.elapsed());
             }
-            return Ok(has_won);
+            return Ok(());
         }
     }
-    transfer.fetch(index, &stop).await.map(|()| false)
+    drop(won);
+    transfer.fetch(index, &stop).await
 }

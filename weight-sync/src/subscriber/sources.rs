@@ -8,11 +8,13 @@ use std::{
 use hashbrown::HashSet;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
 use transport_core::{Code, Error, PendingKey, Result, WorkerName};
 
+use super::pace::Pace;
 use crate::{
     counters::Meter,
-    root::{Call, Client, Relay},
+    root::{Call, Client, Notice, Relay},
     task::Stop,
     wire::{Channels, Contact, Link, PREFIX, STALL_LIMIT},
 };
@@ -73,6 +75,9 @@ enum Current {
 
 pub struct RelayLink {
     pub link: Link,
+    pub pace: Pace,
+    /// Cancelled once the update has given it up.
+    pub replaced: CancellationToken,
     relay: Relay,
 }
 
@@ -154,7 +159,8 @@ impl Sources {
 
     async fn open(&self, relay: &Relay) -> Result<Arc<RelayLink>> {
         let link = self.peers.open(&relay.contact, relay.topic, STALL_LIMIT).await?;
-        Ok(Arc::new(RelayLink { link, relay: relay.clone() }))
+        let (pace, replaced) = Default::default();
+        Ok(Arc::new(RelayLink { link, pace, replaced, relay: relay.clone() }))
     }
 
     fn failed(&self, relay: &Relay, error: &Error) -> Current {
@@ -172,7 +178,13 @@ impl Sources {
         let (error, mut current) = (old.link.fail(error), self.relay.lock().await);
         if matches!(&*current, Current::Open(open) if Arc::ptr_eq(open, old)) {
             *current = self.failed(&old.relay, &error);
+            old.replaced.cancel();
         }
+    }
+
+    /// Tells the root how many chunks have come, from which it sees where a chain is slow.
+    pub fn report(&self, chunks: usize) {
+        self.root.notify(Notice::Holds(chunks));
     }
 
     /// Gives up `old` for being slow, if the root agrees.
@@ -187,6 +199,7 @@ impl Sources {
                 &old.link.fail(Error::new(Code::DeadlineExceeded, "it is slow")),
             );
             *current = next.into();
+            old.replaced.cancel();
         }
     }
 

@@ -100,6 +100,7 @@ impl Transfer {
             digest = self.fetch_whole(source, (index, chunk), (views, digest), stop).await?;
             travelled += chunk.wire_bytes;
         }
+        source.inspect(|relay| relay.pace.count_chunk());
         self.holding.note_arrived(index, digest);
         self.note_filled(chunk.local_bytes(), travelled);
         Ok(())

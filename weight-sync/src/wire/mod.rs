@@ -22,6 +22,9 @@ pub(crate) use self::{
 /// How long a relay or a reader may give no sign of life before the others go on without it.
 pub(crate) const STALL_LIMIT: Duration = Duration::from_secs(1);
 
+/// The chunks that are asked of a relay at a time.
+pub(crate) const RELAY_WINDOW: usize = 8;
+
 /// The start of every name that this crate uses on a worker.
 pub(crate) const PREFIX: &str = "tensorlane.weights/";
 
