@@ -15,7 +15,7 @@ use crate::wire::STALL_LIMIT;
 /// A relay is measured for at least so long on each side of a trial. One stall further up the chain,
 /// which is mended in about this time, then cannot spoil both figures.
 pub const PERIOD: Duration = STALL_LIMIT;
-/// The time before a trial doubles with each, up to this.
+/// The time before a trial doubles with each that the relay survives, up to this.
 const MAX_PAUSE: Duration = Duration::from_secs(8);
 /// Another source has to be this many times as fast.
 const MARGIN: u32 = 4;
@@ -48,15 +48,16 @@ impl Pace {
         loop {
             let per_chunk = self.time_per_chunk(pause).await;
             let limit = per_chunk / MARGIN;
+            pause = MAX_PAUSE.min(2 * pause);
             if let Some(took) = trial(Trial { per_chunk, limit }).await {
-                let since = self.time_per_chunk(PERIOD.max(2 * MARGIN * took)).await;
                 // One chunk over an idle link may beat a rate cap that all others obey. So a relay that
                 // has sped up is kept, and its next trial finds the link busy.
-                if since >= MARGIN * took && since >= limit {
+                let too_slow = limit.max(MARGIN * took);
+                if self.time_per_chunk(PERIOD.max(2 * too_slow)).await >= too_slow {
                     slow().await;
+                    pause = PERIOD;
                 }
             }
-            pause = MAX_PAUSE.min(2 * pause);
         }
     }
 
@@ -124,8 +125,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_relay_that_turns_slow_later_is_found() {
-        let found = verdict(slowed(20_000..u64::MAX, 100), 5).await;
-        assert!(found.is_some_and(|at| (22_000..38_000).contains(&at)), "{found:?}");
+        for start in [500, 7000, 20_000] {
+            for per_chunk in [100, 5000, u64::MAX] {
+                let found = verdict(slowed(start..u64::MAX, per_chunk), 5).await;
+                let is_in_time = found.is_some_and(|at| (start..start + 21_000).contains(&at));
+                assert!(is_in_time, "{per_chunk} from {start}: {found:?}");
+            }
+        }
     }
 
     #[tokio::test(start_paused = true)]
