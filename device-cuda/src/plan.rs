@@ -1,6 +1,6 @@
 //! What moves the bytes of a copy: the driver for long runs, and the kernel for short ones.
 
-use transport_core::{Buffer, Region, Result};
+use transport_core::{Region, Result};
 
 use crate::{batch::Method, context::Context, copy_stream::Job, pointer};
 
@@ -47,19 +47,13 @@ fn run_len(region: &Region) -> usize {
     if runs < FEW_RUNS { usize::MAX } else { region.len() / runs }
 }
 
-fn all_buffers(region: &Region, holds: impl Fn(&Buffer) -> bool) -> bool {
-    let mut last = None::<&Buffer>;
-    let mut buffers = region.views().map(|view| view.buffer);
-    buffers.all(|buffer| last.replace(buffer).is_some_and(|it| it.ptr_eq(buffer)) || holds(buffer))
-}
-
 impl Plan {
     /// `context` is the current one, and that of the destination if that is on a GPU.
     pub(crate) fn new(context: &Context, job: &Job) -> Result<Self> {
         let Job { src, dst, peer, cast } = job;
         let unreached = match peer {
             Some(peer) => (!context.enable_access_to(peer.context())?
-                || ![src, dst].iter().all(|it| all_buffers(it, pointer::is_plain)))
+                || !src.buffers().chain(dst.buffers()).all(pointer::is_plain))
             .then(|| peer.context()),
             None => None,
         };
@@ -78,7 +72,7 @@ impl Plan {
             } else {
                 pointer::is_pinned
             };
-            bounces = run_len(host) < PACK_BELOW || !all_buffers(host, is_reached);
+            bounces = run_len(host) < PACK_BELOW || !host.buffers().all(is_reached);
         }
 
         let is_on_bus = bounces || host.is_host();

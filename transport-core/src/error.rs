@@ -196,6 +196,11 @@ impl Error {
         self.0.remedy.as_deref()
     }
 
+    /// Whether a transport that fails to connect with this error is tried again.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.code(), Code::Unavailable | Code::ResourceExhausted)
+    }
+
     /// For a failed delivery, what became of the value.
     pub fn fate(&self) -> Option<Fate> {
         self.0.fate

@@ -239,6 +239,13 @@ impl Region {
         self.parts().map(|(tensor, range)| tensor.view_of(range))
     }
 
+    /// The buffers that it lies in, in order. One may repeat, but not right after itself.
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> + Send {
+        let mut last = None::<&Buffer>;
+        let buffers = self.views().map(|view| view.buffer);
+        buffers.filter(move |buffer| last.replace(buffer).is_none_or(|last| !last.ptr_eq(buffer)))
+    }
+
     fn note_reached(&self) {
         if self.is_writable() {
             self.whole.reach.end.fetch_max(self.end, Relaxed);

@@ -184,7 +184,7 @@ impl Bulk {
 
 /// The buffers of `region` that are `chosen`: how many there are, and their bytes.
 fn buffers_of(region: &Region, chosen: impl Fn(&Buffer) -> bool) -> (usize, usize) {
-    let buffers = region.runs().map(|run| run.buffer).filter(|buffer| chosen(buffer));
+    let buffers = region.buffers().filter(|buffer| chosen(buffer));
     let lens = HashMap::<_, _>::from_iter(buffers.map(|it| (it.address().addr(), it.len())));
     (lens.len(), lens.values().sum())
 }

@@ -202,8 +202,7 @@ async fn first_rails(
     let reasons = Vec::from_iter(failures.iter().take(8).map(reason)).join("; ");
     if working.is_empty() {
         // Routing tries again only if some cause may pass.
-        let may_pass = |code: &_| matches!(code, Code::Unavailable | Code::ResourceExhausted);
-        let code = failures.iter().map(|(_, why)| why.code()).find(may_pass);
+        let code = failures.iter().find(|(_, why)| why.may_pass()).map(|(_, why)| why.code());
         let remedy = failures.iter().find_map(|(_, why)| why.remedy());
         let why = format!("no rail works ({reasons})");
         return Err(Error::new(code.unwrap_or(Code::FailedPrecondition), why).with_remedy(

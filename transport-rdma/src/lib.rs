@@ -148,7 +148,7 @@ impl Rdma {
     pub fn cards_for(&self, device: &dyn Device) -> Result<Vec<String>> {
         let fabric = self.fabric()?;
         let ports = ports::offer(&fabric.cards, &fabric.options)?;
-        let location = device.pci_address().map(|it| Location::of_pci(&it)).unwrap_or_default();
+        let location = Location::of_device(device);
         let nearest = location.nearest(ports.iter().map(|(card, _)| &card.location));
         let mut names = Vec::from_iter(nearest.into_iter().map(|it| ports[it].1.device.clone()));
         names.dedup();

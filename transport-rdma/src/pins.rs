@@ -52,12 +52,7 @@ impl Held {
         _pins: Pins,
         _windows: Option<OwnedSemaphorePermit>,
     ) -> Arc<Self> {
-        let mut _source = Vec::<Buffer>::new();
-        for run in region.runs().take_while(|_| !region.is_writable()) {
-            if !_source.last().is_some_and(|last| last.ptr_eq(run.buffer)) {
-                _source.push(run.buffer.clone());
-            }
-        }
+        let _source = region.buffers().take_while(|_| !region.is_writable()).cloned().collect();
         Arc::new(Self {
             _pins,
             _windows,

@@ -32,6 +32,11 @@ pub(crate) fn stripes(len: usize, rails: usize) -> usize {
     rails.min(len / MIN_STRIPE).max(1)
 }
 
+/// The ends of the rails that `len` bytes would take between these ports here and those at the peer.
+fn wanted([here, there]: [&[u8]; 2], len: usize) -> impl Iterator<Item = [u8; 2]> {
+    here.iter().zip(there).map(|(a, b)| [*a, *b]).take(stripes(len, usize::MAX))
+}
+
 pub(crate) struct Rails {
     pub(crate) maker: Maker,
     pub(crate) control: Option<Arc<Control>>,
@@ -106,8 +111,7 @@ impl Rails {
                 buffer.attachment(0, find).map(Arc::unwrap_or_clone).unwrap_or_default()
             }
             Some(device) => {
-                let find =
-                    || device.pci_address().map(|it| Location::of_pci(&it)).unwrap_or_default();
+                let find = || Location::of_device(&**device);
                 self.locations.lock().entry(device.id()).or_insert_with(find).clone()
             }
         };
@@ -125,13 +129,8 @@ impl Rails {
     }
 
     /// The rails for `len` bytes between these ports here and those at the peer. Neither list is empty.
-    pub(crate) async fn between(
-        self: &Arc<Self>,
-        [here, there]: [&[u8]; 2],
-        len: usize,
-    ) -> Vec<Arc<Rail>> {
-        let count = stripes(len, here.len().min(there.len()));
-        let wanted = Vec::from_iter((0..count).map(|at| [here[at], there[at]]));
+    pub(crate) async fn between(self: &Arc<Self>, ports: [&[u8]; 2], len: usize) -> Vec<Arc<Rail>> {
+        let wanted = Vec::from_iter(wanted(ports, len));
         let found = join_all(Vec::from_iter(wanted.iter().map(|ends| self.get(*ends)))).await;
         let mut rails = Vec::<Arc<Rail>>::new();
         for (ends, rail) in wanted.into_iter().zip(found) {
@@ -144,20 +143,18 @@ impl Rails {
     }
 
     /// Whether [`between`](Self::between) would make no new rail.
-    pub(crate) fn has_tried(&self, [here, there]: [&[u8]; 2], len: usize) -> bool {
+    pub(crate) fn has_tried(&self, ports: [&[u8]; 2], len: usize) -> bool {
         let State { up, asked, .. } = &*self.state.lock();
-        let mut wanted =
-            here.iter().zip(there).map(|(a, b)| [*a, *b]).take(stripes(len, usize::MAX));
-        wanted.all(|ends| asked.contains_key(&ends) || up.iter().any(|rail| rail.ends == ends))
+        wanted(ports, len)
+            .all(|ends| asked.contains_key(&ends) || up.iter().any(|rail| rail.ends == ends))
     }
 
     /// The ports here that carry `len` bytes which the peer exposes: what [`between`](Self::between)
     /// gives there, if every rail that has not been tried works.
-    pub(crate) fn chosen_by_peer(&self, [here, there]: [&[u8]; 2], len: usize) -> Vec<u8> {
+    pub(crate) fn chosen_by_peer(&self, ports: [&[u8]; 2], len: usize) -> Vec<u8> {
         let State { up, failed, .. } = &*self.state.lock();
         let mut rails = Vec::new();
-        for at in 0..stripes(len, here.len().min(there.len())) {
-            let mut ends = [here[at], there[at]];
+        for mut ends in wanted(ports, len) {
             if failed.contains(&ends) || !self.plans.contains_key(&ends) {
                 ends = likest(up, ends, 1).ends;
             }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use transport_core::{
     Buffer, Bundle, CopyOptions, CopyRegistry, Device, DeviceId, Error, Region, Result,
-    transport::{StridedLayout, StridedView, blocking},
+    transport::{StridedLayout, blocking},
 };
 
 use crate::{
@@ -44,20 +44,6 @@ fn mismatch() -> Error {
     Error::protocol("its handles do not fit the value")
 }
 
-/// The views of `region`, each with whether it is the first of a run that share a buffer.
-fn views_by_buffer(region: &Region) -> impl Iterator<Item = (StridedView<'_>, bool)> {
-    let mut last = None::<&Buffer>;
-    region.views().map(move |view| {
-        let is_first = last.replace(view.buffer).is_none_or(|last| !last.ptr_eq(view.buffer));
-        (view, is_first)
-    })
-}
-
-/// The buffers of `region`. One may repeat, but not right after itself.
-fn buffers(region: &Region) -> impl Iterator<Item = &Buffer> {
-    views_by_buffer(region).filter_map(|(view, is_first)| is_first.then_some(view.buffer))
-}
-
 /// The stretches of `region` that each lie on one device, with their offsets.
 fn stretches(region: &Region) -> impl Iterator<Item = (usize, DeviceId, Region)> + Send + use<> {
     let (all, mut at) = (region.clone(), 0);
@@ -85,7 +71,7 @@ impl Devices {
 
     /// Checks that the peer can be given a region on one device.
     pub(crate) async fn admit(&self, region: &Region) -> Result<()> {
-        if !buffers(region).all(Buffer::is_registered) {
+        if !region.buffers().all(Buffer::is_registered) {
             self.exports.check_room()?;
         }
         self.export(region).await.map(drop)
@@ -99,11 +85,11 @@ impl Devices {
 
     /// Each of the [`buffers`] with its handle, which is made if it has none.
     async fn export(&self, region: &Region) -> Result<Vec<(Buffer, Arc<Exported>)>> {
-        let known = buffers(region).map(|it| Some((it.clone(), Exported::of(it)?)));
+        let known = region.buffers().map(|it| Some((it.clone(), Exported::of(it)?)));
         if let Some(known) = known.collect() {
             return Ok(known);
         }
-        let all = Vec::from_iter(buffers(region).cloned());
+        let all = Vec::from_iter(region.buffers().cloned());
         let device = self.device(all[0].device())?;
         let export = move |buffer: Buffer| {
             let exported =
@@ -174,15 +160,13 @@ impl Devices {
 }
 
 impl Handles {
-    /// `buffers` has an export for each of the region's [`buffers`].
+    /// `buffers` has an export for each of the region's [buffers](Region::buffers).
     fn of(region: &Region, buffers: Vec<Export>) -> Self {
-        let (mut views, mut count) = (Vec::new(), 0);
-        for (view, is_first) in views_by_buffer(region) {
-            count += usize::from(is_first);
-            views.push((count - 1, view.layout()));
-        }
-        let start = region.views().next().map_or(0, |first| first.range.start);
-        Self { buffers, views, range: start..start + region.len() }
+        let all = Vec::from_iter(region.views());
+        let by_buffer = all.chunk_by(|a, b| a.buffer.ptr_eq(b.buffer)).enumerate();
+        let views = by_buffer.flat_map(|(at, views)| views.iter().map(move |it| (at, it.layout())));
+        let start = all.first().map_or(0, |first| first.range.start);
+        Self { buffers, views: views.collect(), range: start..start + region.len() }
     }
 
     fn import(&self, imports: &Arc<Imports>, device: &dyn Device) -> Result<Region> {

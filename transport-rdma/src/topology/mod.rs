@@ -17,7 +17,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use transport_core::{Buffer, Result};
+use transport_core::{Buffer, Device, Result};
 
 use self::{file::TopologyFile, sysfs::Sysfs};
 use crate::nccl::Variables;
@@ -72,8 +72,9 @@ impl Location {
         Topology::of_host().map(|host| host.card(name)).unwrap_or_default()
     }
 
-    pub(crate) fn of_pci(address: &str) -> Self {
-        Topology::of_host().map(|host| host.accelerator(address)).unwrap_or_default()
+    pub(crate) fn of_device(device: &dyn Device) -> Self {
+        let Some(address) = device.pci_address() else { return Self::default() };
+        Topology::of_host().map(|host| host.accelerator(&address)).unwrap_or_default()
     }
 
     pub(crate) fn of_host_memory(buffer: &Buffer) -> Self {
@@ -142,7 +143,7 @@ pub(crate) struct Topology {
     sysfs: Sysfs,
     file: TopologyFile,
     distances: Arc<HashMap<[u32; 2], u8>>,
-    /// By address. Each transfer asks, and the answer takes a search of all PCI devices.
+    /// By address. Each link asks, and the answer takes a search of all PCI devices.
     accelerators: Mutex<HashMap<String, Location>>,
 }
 

@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt,
-    future::{OptionFuture, join},
+    future::{FusedFuture, OptionFuture, join},
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -35,9 +35,8 @@ pub async fn fetch_all(transfer: &Arc<Transfer>, stop: &Stop) -> Result<()> {
     let (mut waiting, mut running) = (0..transfer.holding.plan.chunks.len(), JoinSet::new());
     let (trials, mut asked) = mpsc::unbounded_channel();
     let mut watch = pin!(replace_slow_relays(transfer, &trials).fuse());
-    let mut is_relayed = true;
     loop {
-        is_relayed = is_relayed && transfer.sources.may_be_relayed();
+        let is_relayed = !watch.is_terminated();
         let for_ranks =
             (WINDOW_PER_RANK * transfer.sources.rank_count()).clamp(MIN_WINDOW, MAX_WINDOW);
         let room = if is_relayed { RELAY_WINDOW } else { for_ranks }.saturating_sub(running.len());

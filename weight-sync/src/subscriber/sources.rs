@@ -104,11 +104,6 @@ impl Sources {
         self.ranks.len()
     }
 
-    /// False only if it has come to take from the trainers, which is for good.
-    pub fn may_be_relayed(&self) -> bool {
-        !self.relay.try_lock().is_ok_and(|it| matches!(*it, Current::Trainers))
-    }
-
     pub async fn rank(&self, rank: u32) -> Result<&Link> {
         let unknown = || Error::protocol("the layout has a rank that the root does not");
         let (contact, link) = self.ranks.get(rank as usize).ok_or_else(unknown)?;

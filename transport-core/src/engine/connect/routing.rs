@@ -85,9 +85,7 @@ impl Engine {
                 Ok(link) => paths.push(Path::new(name, link, devices)),
                 Err(why) => {
                     self.fallbacks.log(peer, name, &why);
-                    let may_pass =
-                        matches!(why.code(), Code::Unavailable | Code::ResourceExhausted);
-                    paths.miss(name, may_pass);
+                    paths.miss(name, why.may_pass());
                     paths.reject(name, why);
                 }
             }
