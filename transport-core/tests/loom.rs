@@ -173,3 +173,20 @@ fn a_link_is_armed_within_a_tick_of_a_caller_parking_and_no_frame_stays_withheld
         assert!(!turn(), "it goes on periodic for a caller that has parked");
     });
 }
+
+#[test]
+fn a_follower_is_done_only_after_the_slot_before_it_and_its_caller_is_woken() {
+    loom::model(|| {
+        let [first, second] = [(); 2].map(|()| Arc::new(Slot::default()));
+        let completer = spawn({
+            let first = first.clone();
+            move || first.complete(1)
+        });
+        second.follow(&first);
+        second.complete(2);
+        wait(&second);
+        assert!(first.is_done());
+        assert_eq!([first.take(), second.take()], [Some(1), Some(2)]);
+        completer.join().unwrap();
+    });
+}

@@ -101,6 +101,9 @@ impl Engine {
             },
             |effect| match effect {
                 Effect::Complete(slot, result) => slot.complete(result),
+                Effect::Follow(before, slot) => {
+                    before.upgrade().inspect(|before| slot.follow(before));
+                }
                 Effect::Unseen(landing) => self.watch_unseen(landing),
                 Effect::Dial(peer) => self.dial(peer),
                 Effect::Select(selection) => self.select(*selection),

@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    sync::atomic::Ordering,
+    sync::{Arc, atomic::Ordering},
     task::{Context, Poll, Waker},
     time::Instant,
 };
@@ -20,7 +20,15 @@ const DONE: u8 = 3;
 pub(crate) struct Slot<T> {
     state: AtomicU8,
     awaited: AtomicU8,
-    inner: Mutex<(Option<T>, Vec<Waker>)>,
+    inner: Mutex<Inner<T>>,
+}
+
+struct Inner<T> {
+    result: Option<T>,
+    wakers: Vec<Waker>,
+    /// What is yet to happen before it is done: its completion, and the end of a slot that it follows.
+    awaits: u8,
+    follower: Option<Arc<Slot<T>>>,
 }
 
 impl<T> Default for Slot<T> {
@@ -28,7 +36,12 @@ impl<T> Default for Slot<T> {
         Self {
             state: AtomicU8::new(QUICK),
             awaited: AtomicU8::new(0),
-            inner: Mutex::new((None, Vec::new())),
+            inner: Mutex::new(Inner {
+                result: None,
+                wakers: Vec::new(),
+                awaits: 1,
+                follower: None,
+            }),
         }
     }
 }
@@ -69,14 +82,43 @@ impl<T> Slot<T> {
         self.awaited.load(Ordering::Relaxed) == 1
     }
 
+    /// Keeps it from being done until `before` is, which must have no other follower. Call this before
+    /// [`complete`](Self::complete).
+    pub(crate) fn follow(self: &Arc<Self>, before: &Self) {
+        if before.is_done() {
+            return;
+        }
+        let mut earlier = before.inner.lock();
+        if !before.is_done() {
+            self.inner.lock().awaits += 1;
+            earlier.follower = Some(self.clone());
+        }
+    }
+
     pub(crate) fn complete(&self, result: T) {
-        let wakers = {
+        let mut next = self.advance(Some(result));
+        while let Some(follower) = next {
+            next = follower.advance(None);
+        }
+    }
+
+    /// One thing that it awaits has happened. If it is done now, this returns its follower.
+    #[inline]
+    fn advance(&self, result: Option<T>) -> Option<Arc<Self>> {
+        let (wakers, follower) = {
             let mut inner = self.inner.lock();
-            inner.0 = Some(result);
+            if result.is_some() {
+                inner.result = result;
+            }
+            inner.awaits = inner.awaits.saturating_sub(1);
+            if inner.awaits > 0 {
+                return None;
+            }
             self.state.store(DONE, Ordering::Release);
-            std::mem::take(&mut inner.1)
+            (std::mem::take(&mut inner.wakers), inner.follower.take())
         };
         wakers.into_iter().for_each(Waker::wake);
+        follower
     }
 
     /// Any number of wakers may be waiting.
@@ -89,8 +131,8 @@ impl<T> Slot<T> {
         if self.is_done() {
             return Poll::Ready(());
         }
-        if !inner.1.iter().any(|known| known.will_wake(cx.waker())) {
-            inner.1.push(cx.waker().clone());
+        if !inner.wakers.iter().any(|known| known.will_wake(cx.waker())) {
+            inner.wakers.push(cx.waker().clone());
         }
         Poll::Pending
     }
@@ -101,11 +143,11 @@ impl<T> Slot<T> {
     }
 
     pub(crate) fn forget(&self, waker: &Waker) {
-        self.inner.lock().1.retain(|known| !known.will_wake(waker));
+        self.inner.lock().wakers.retain(|known| !known.will_wake(waker));
     }
 
     pub(crate) fn take(&self) -> Option<T> {
-        self.inner.lock().0.take()
+        self.inner.lock().result.take()
     }
 
     /// Takes the result, and blocks for it until `deadline`.

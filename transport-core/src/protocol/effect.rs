@@ -40,6 +40,8 @@ pub enum Urgency {
 /// What the driver does after it has unlocked the machine.
 pub enum Effect {
     Complete(Arc<Slot>, Result<Outcome>),
+    /// The second slot, whose `Complete` comes next, is not to be seen done before the first.
+    Follow(Weak<Slot>, Arc<Slot>),
     /// To be dropped before any `Complete` of the same batch: freeing memory runs its owner's code,
     /// and a caller that wakes expects its tensors to be free.
     Release(#[expect(dead_code, reason = "it is only dropped")] DeferredDrop),

@@ -9,7 +9,8 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    Action, Effect, OperationId, PeerId, PublicationId,
+    Action, Effect, OperationId, Outcome, PeerId, PublicationId, Slot,
+    completions::Completions,
     effect::DeferredDrop,
     ids::{Id, SendId},
     steps::Tombstones,
@@ -61,6 +62,7 @@ pub struct Env {
     events: VecDeque<Event>,
     actions: Vec<Action>,
     effects: Vec<Effect>,
+    completions: Completions,
     /// Peers with new frames, and whether any of them is urgent. The first few take no allocation.
     unflushed: SmallVec<[(PeerId, bool); 4]>,
     more_unflushed: BTreeMap<PeerId, bool>,
@@ -86,6 +88,7 @@ impl Env {
             events: VecDeque::new(),
             actions: Vec::new(),
             effects: Vec::new(),
+            completions: Completions::default(),
             unflushed: SmallVec::new(),
             more_unflushed: BTreeMap::new(),
             has_own_unflushed: false,
@@ -249,6 +252,17 @@ impl Env {
     #[inline]
     pub fn emit(&mut self, effect: Effect) {
         self.effects.push(effect);
+    }
+
+    /// Gives a caller its result, after that of the receive before it on its key.
+    #[inline]
+    pub fn complete(&mut self, slot: Arc<Slot>, result: Result<Outcome>) {
+        if let Some(origin) = result.as_ref().ok().and_then(Outcome::origin)
+            && let Some(before) = self.completions.record(origin, &slot)
+        {
+            self.emit(Effect::Follow(before, slot.clone()));
+        }
+        self.emit(Effect::Complete(slot, result));
     }
 
     /// Has the driver drop this.

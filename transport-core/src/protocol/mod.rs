@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod catalog;
+mod completions;
 mod effect;
 mod env;
 mod ids;

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Context, Effect, OperationId, Outcome, PeerId, Slot, env::Env};
+use super::{Context, OperationId, Outcome, PeerId, Slot, env::Env};
 use crate::{Code, Error, Key, Result, key, settings::FOREVER};
 
 /// An operation that a caller has started.
@@ -103,7 +103,7 @@ impl Operation {
         }
         let result = result.map_err(|error| self.record_failure(cx, error));
         if let Some(slot) = self.slot.take() {
-            cx.env.emit(Effect::Complete(slot, result));
+            cx.env.complete(slot, result);
         }
     }
 

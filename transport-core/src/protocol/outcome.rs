@@ -18,6 +18,18 @@ pub enum Outcome {
     Lost(Box<(Error, Origin)>),
 }
 
+impl Outcome {
+    /// Where on its key the value or the gap was, if it has taken one.
+    #[inline]
+    pub fn origin(&self) -> Option<&Origin> {
+        match self {
+            Self::Received(received) => received.origin.as_ref(),
+            Self::Lost(lost) => Some(&lost.1),
+            _ => None,
+        }
+    }
+}
+
 pub struct Received {
     pub value: Value,
     /// The step, which a fetch of the latest version did not know.
