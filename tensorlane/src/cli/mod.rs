@@ -6,6 +6,7 @@ mod model;
 mod options;
 mod output;
 mod report;
+mod status;
 mod transfer;
 
 use std::ffi::OsString;
@@ -32,6 +33,8 @@ enum Command {
     Send(transfer::Send),
     /// Wait for one safetensors file, and save it whole or not at all
     Recv(transfer::Recv),
+    /// Show what a running worker is doing, and what it waits for
+    Status(status::Status),
     /// Time real workloads between two processes, beside plain baselines
     Bench(bench::Bench),
     /// Show what works here, what does not, and the fix
@@ -70,6 +73,7 @@ pub fn main(launcher: Vec<OsString>, arguments: impl IntoIterator<Item = OsStrin
     let outcome = ready.and_then(|()| match command {
         Command::Send(send) => send.run(&options),
         Command::Recv(recv) => recv.run(&options),
+        Command::Status(status) => status.run(&options),
         Command::Bench(bench) => bench.run(&options, &launcher),
         Command::Doctor(doctor) => doctor.run(&options),
     });
