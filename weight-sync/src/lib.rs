@@ -25,11 +25,14 @@
 #![forbid(unsafe_code)]
 
 mod boxes;
+#[doc(hidden)]
+pub mod broadcast;
 mod bytes;
 mod counters;
 mod layout;
 mod plan;
 mod publisher;
+mod relay;
 mod root;
 mod state;
 mod subscriber;

@@ -2,10 +2,14 @@
 
 mod bench;
 mod doctor;
+mod files;
 mod model;
 mod options;
 mod output;
+mod progress;
+mod pull;
 mod report;
+mod serve;
 mod status;
 mod transfer;
 
@@ -29,6 +33,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Offer a file or a folder to any number of pulls, until stopped
+    Serve(serve::Serve),
+    /// Copy what a `serve` offers. It resumes, and skips what is here already
+    Pull(pull::Pull),
     /// Send a safetensors file to a waiting `recv`
     Send(transfer::Send),
     /// Wait for one safetensors file, and save it whole or not at all
@@ -71,6 +79,8 @@ pub fn main(launcher: Vec<OsString>, arguments: impl IntoIterator<Item = OsStrin
     }
     let ready = options.load_secret().map_err(Failure::Usage);
     let outcome = ready.and_then(|()| match command {
+        Command::Serve(serve) => serve.run(&options),
+        Command::Pull(pull) => pull.run(&options),
         Command::Send(send) => send.run(&options),
         Command::Recv(recv) => recv.run(&options),
         Command::Status(status) => status.run(&options),

@@ -10,6 +10,8 @@ use std::{
 use safetensors::tensor::Metadata;
 use tensorlane::{Code, Error, Result};
 
+use super::serve::USE_SERVE;
+
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
 
@@ -37,7 +39,8 @@ impl Header {
         read(8, &mut bytes)?;
         let len = bytes.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
         if len > MAX_HEADER {
-            return Err(Error::invalid(format!("not a safetensors file: {}", guess_kind(&bytes))));
+            let message = format!("not a safetensors file: {}", guess_kind(&bytes));
+            return Err(Error::invalid(message).with_remedy(USE_SERVE));
         }
         read(len, &mut bytes)?;
         let metadata: Metadata = serde_json::from_slice(&bytes[8..]).map_err(|cause| {
@@ -58,6 +61,9 @@ fn guess_kind(start: &[u8]) -> &'static str {
     match start {
         [b'P', b'K', ..] | [0x80, 2..=5, ..] => {
             "it looks like a zip archive or a pickle, such as a PyTorch checkpoint"
+        }
+        [b'{', ..] | [0xef, 0xbb, 0xbf, b'{', ..] => {
+            "it looks like JSON, such as the index of a model whose shards are beside it"
         }
         [0x93, b'N', b'U', b'M', ..] => "it is a NumPy .npy file",
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
@@ -80,6 +86,10 @@ pub(super) struct Model {
 
 impl Model {
     pub(super) fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let error = Error::invalid(format!("{} is a folder", path.display()));
+            return Err(error.with_remedy(USE_SERVE));
+        }
         let file = File::open(path).map_err(|cause| Error::io(path.display(), cause))?;
         let header = Header::read(&file).map_err(|error| error.context(path.display()))?;
         let metadata = file.metadata().ok().filter(|metadata| metadata.is_file());

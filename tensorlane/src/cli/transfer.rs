@@ -11,7 +11,7 @@ use std::{
 };
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use tensorlane::{
     Code, DType, Delivery, DeviceId, Error, Result, Tensor, Value, Worker, WorkerName, block_on,
 };
@@ -21,6 +21,7 @@ use super::{
     model::{Header, Model},
     options::{self, Options},
     output::Output,
+    progress,
     report::print_line,
 };
 
@@ -166,12 +167,7 @@ struct Progress {
 impl Progress {
     fn start(worker: &Worker, peer: &WorkerName, header: &Header) -> Result<Self> {
         let transport = block_on(worker.route(peer, &DeviceId::CPU, &DeviceId::CPU))?.transport;
-        let template =
-            "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
-        let style =
-            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar =
-            ProgressBar::new(header.data_len).with_style(style).with_message(transport.clone());
+        let bar = progress::bar(header.data_len).with_message(transport.clone());
         let (tensors, bytes) = (header.tensors.len(), header.file_len());
         Ok(Self { bar, transport, tensors, bytes, started: Instant::now(), took: Duration::ZERO })
     }

@@ -19,6 +19,7 @@ const STAGED: usize = 4 * STEP;
 /// The 128-bit XXH3 of some bytes. It tells apart whatever differs by accident.
 pub type Digest = u128;
 
+/// The digest that chunks are checked by.
 pub fn digest_of(bytes: &[u8]) -> Digest {
     XxHash3_128::oneshot(bytes)
 }

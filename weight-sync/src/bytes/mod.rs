@@ -4,7 +4,8 @@ mod cast;
 pub(crate) mod delta;
 mod elements;
 
+pub use self::elements::digest_of;
 pub(crate) use self::{
     cast::{is_castable, width},
-    elements::{Digest, Elements, digest_of},
+    elements::{Digest, Elements},
 };

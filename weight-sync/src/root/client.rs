@@ -11,7 +11,7 @@ use std::{
 use hashbrown::HashMap;
 use tokio::{
     sync::{mpsc, oneshot},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::{Error, Result, WorkerName};
@@ -81,6 +81,14 @@ impl Client {
 
     pub fn notify(&self, notice: Notice) {
         let _ = self.messages.send((Up::Notice(notice), None));
+    }
+
+    /// Tells the root that the caller's update goes on, until this is dropped.
+    pub async fn send_heartbeats(&self) -> ! {
+        loop {
+            sleep(STALL_LIMIT / 4).await;
+            self.notify(Notice::Alive);
+        }
     }
 
     pub async fn call(&self, call: Call) -> Result<Reply> {

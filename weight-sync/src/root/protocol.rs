@@ -46,6 +46,8 @@ pub enum Call {
     Belongs,
     /// Replies [`Reply::Found`].
     Find(Search),
+    /// Counts the caller as updating to this version, which is in no directory, until it disconnects.
+    Begin(u64),
     /// Fails once a rank has gone, and until then counts the caller as updating. It takes
     /// [`Found::departures`].
     Watch(u64),

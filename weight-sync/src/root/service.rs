@@ -176,6 +176,10 @@ impl Service {
                 })
                 .boxed(),
             Call::Find(search) => self.find(client, search).boxed(),
+            Call::Begin(version) => {
+                self.tables.lock().holders.begin_update(client, version, now);
+                done(Ok(()))
+            }
             Call::Watch(departures) => {
                 let updating = Updating(self, client);
                 let gone = move |it: &mut Tables| {

@@ -2,10 +2,6 @@
 
 mod finder;
 mod holding;
-mod pace;
-mod relaying;
-mod schedule;
-mod sources;
 mod transfer;
 mod update;
 
@@ -15,10 +11,11 @@ use parking_lot::Mutex;
 use transport_core::{Code, Error, Result, ToWorkerName, Worker};
 
 pub use self::update::is_mixed;
-use self::{finder::Finder, relaying::Relaying, sources::Peers, update::Turn};
+use self::{finder::Finder, update::Turn};
 use crate::{
     Counters, Description, Progress, State, Task,
     counters::Meter,
+    relay::{Peers, Relaying},
     root::{Detail, Want},
     task::Stop,
     wire::{Channels, Server},

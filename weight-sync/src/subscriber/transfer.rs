@@ -5,18 +5,15 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use futures::FutureExt;
+use futures::TryFutureExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use transport_core::{Code, Error, Result, Tensor};
+use transport_core::{Code, Error, Result, Tensor, async_trait};
 
-use super::{
-    Shared,
-    holding::Holding,
-    sources::{RelayLink, Sources, in_rank},
-};
+use super::{Shared, holding::Holding};
 use crate::{
     bytes::{Digest, Elements, delta},
     plan::Chunk,
+    relay::{Fault, Fetcher, Source, Sources},
     task::Stop,
     wire::{Answer, Ask, Kind, Link},
 };
@@ -28,58 +25,31 @@ const SCRATCH: usize = 32 << 10;
 pub struct Transfer {
     pub shared: Arc<Shared>,
     pub holding: Arc<Holding>,
-    pub sources: Sources,
+    sources: Sources,
     /// Whether anything may have been written to `out`.
     pub has_written: Arc<AtomicBool>,
     scratch: Semaphore,
 }
 
-/// A relay, or else the chunk's owner.
-pub type Source<'a> = Option<&'a Arc<RelayLink>>;
-
-/// Why a chunk has not come.
-pub enum Fault {
-    /// Another source may do better.
-    Relay(Error),
-    Fatal(Error),
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Fatal(error)
-    }
-}
-
-impl Transfer {
-    pub fn new(
-        shared: Arc<Shared>,
-        holding: Arc<Holding>,
-        sources: Sources,
-        has_written: Arc<AtomicBool>,
-    ) -> Self {
-        Self { shared, holding, sources, has_written, scratch: Semaphore::new(SCRATCH) }
+#[async_trait]
+impl Fetcher for Transfer {
+    fn sources(&self) -> &Sources {
+        &self.sources
     }
 
-    /// It must not be dropped, and neither must any other method.
-    pub async fn fetch(&self, index: usize, stop: &Stop) -> Result<()> {
-        loop {
-            let relay = stop.unless(self.sources.relay().map(Ok)).await?;
-            match (self.fetch_from(relay.as_ref(), index, stop).await, relay) {
-                (Ok(()), _) => return Ok(()),
-                (Err(Fault::Relay(error)), Some(relay)) if stop.check().is_ok() => {
-                    stop.unless(self.sources.replace(&relay, error).map(Ok)).await?;
-                }
-                (Err(Fault::Relay(error) | Fault::Fatal(error)), _) => return Err(error),
-            }
-        }
+    fn chunk_count(&self) -> usize {
+        self.holding.plan.chunks.len()
     }
 
-    pub async fn fetch_from(
-        &self,
-        source: Source<'_>,
-        index: usize,
-        stop: &Stop,
-    ) -> Result<(), Fault> {
+    fn held(&self) -> usize {
+        self.holding.count()
+    }
+
+    fn owner(&self, index: usize) -> u32 {
+        self.holding.plan.chunks[index].owner
+    }
+
+    async fn fetch_from(&self, source: Source<'_>, index: usize, stop: &Stop) -> Result<(), Fault> {
         let chunk = &self.holding.plan.chunks[index];
         let views = chunk.local.views(&self.holding.tensors)?;
         let _scratch = stop.unless(self.reserve(chunk, &views)).await?;
@@ -104,6 +74,18 @@ impl Transfer {
         self.holding.note_arrived(index, digest);
         self.note_filled(chunk.local_bytes(), travelled);
         Ok(())
+    }
+}
+
+/// No future of its methods may be dropped.
+impl Transfer {
+    pub fn new(
+        shared: Arc<Shared>,
+        holding: Arc<Holding>,
+        sources: Sources,
+        has_written: Arc<AtomicBool>,
+    ) -> Self {
+        Self { shared, holding, sources, has_written, scratch: Semaphore::new(SCRATCH) }
     }
 
     pub fn note_filled(&self, bytes: usize, travelled: usize) {
@@ -167,7 +149,7 @@ impl Transfer {
 
     pub async fn digest_at_owner(&self, chunk: &Chunk, stop: &Stop) -> Result<Option<Digest>> {
         let answer = self.ask(None, (0, chunk), Kind::Digest, None, stop).await;
-        answer.map(|it| it.digest).map_err(|(Fault::Relay(error) | Fault::Fatal(error))| error)
+        answer.map(|it| it.digest).map_err(Fault::into_error)
     }
 
     async fn ask(
@@ -178,22 +160,20 @@ impl Transfer {
         out: Option<Vec<Tensor>>,
         stop: &Stop,
     ) -> Result<Answer, Fault> {
+        let in_rank = |error: Error| error.context(format_args!("rank {}", chunk.owner));
         let (link, pieces): (&Link, _) = match source {
             Some(relay) => (&relay.link, Default::default()),
-            None => (stop.unless(self.sources.rank(chunk.owner)).await?, chunk.remote.clone()),
+            None => (
+                stop.unless(self.sources.rank(chunk.owner).map_err(in_rank)).await?,
+                chunk.remote.clone(),
+            ),
         };
         self.has_written.fetch_or(out.is_some(), Relaxed);
         let ask = Ask { kind, index, pieces, wire: chunk.wire, is_flat: chunk.is_flat };
-        let answer =
-            link.ask(ask, out, stop).await.map_err(|error| match (stop.check(), source) {
-                (Err(reason), _) => Fault::Fatal(reason),
-                (_, Some(_)) => Fault::Relay(error),
-                (_, None) => Fault::Fatal(in_rank(chunk.owner)(error)),
-            })?;
-        self.shared.meter.count(|it| match source {
-            Some(_) => it.from_relays += answer.nbytes() as u64,
-            None => it.from_trainers += answer.nbytes() as u64,
-        });
+        let answer = link.ask(ask, out, stop).await.map_err(|error| {
+            Fault::of(source, if source.is_none() { in_rank(error) } else { error }, stop)
+        })?;
+        self.sources.count(source, &answer);
         Ok(answer)
     }
 }

@@ -16,18 +16,15 @@ use futures::{
 use tokio::time::{Instant, sleep};
 use transport_core::{Code, Completion, Error, Result};
 
-use super::{
-    Shared, holding::Holding, relaying::Relaying, schedule, sources::Sources, transfer::Transfer,
-    want,
-};
+use super::{Shared, holding::Holding, transfer::Transfer, want};
 use crate::{
     Progress, State,
     bytes::{Digest, Elements},
     layout::Layout,
     plan::{Check, Plan, Wanted},
-    root::{Call, Client, Detail, Found, Group, Notice},
+    relay::{Relaying, Sources, fetch_all},
+    root::{Call, Client, Detail, Found, Group},
     task::{Stop, blocking},
-    wire::STALL_LIMIT,
 };
 
 /// How often an update to the newest version starts over because that has been retired under it.
@@ -123,15 +120,9 @@ impl Update<'_> {
         let watch = root
             .call(Call::Watch(found.departures))
             .map(|it| it.map_err(|error| departed.set(error)));
-        let heartbeats = async {
-            loop {
-                sleep(STALL_LIMIT / 4).await;
-                root.notify(Notice::Alive);
-            }
-        };
         let filled = tokio::select! {
             biased;
-            (_, never) = join(watch, heartbeats) => never,
+            (_, never) = join(watch, root.send_heartbeats()) => never,
             filled = self.fill((&root, found, layout), departed.clone(), stop) => filled,
         };
         let relaying = self.shared.relaying.as_ref();
@@ -176,7 +167,7 @@ impl Update<'_> {
         let sources = Sources::new(own, (root.clone(), departed), (version, ranks), relay);
         let transfer =
             Arc::new(Transfer::new(shared.clone(), holding, sources, self.has_written.clone()));
-        schedule::fetch_all(&transfer, stop).await?;
+        fetch_all(&transfer, stop).await?;
 
         for &(from, to) in &plan.copies {
             stop.check()?;

@@ -33,6 +33,13 @@ pub struct Ask {
     pub is_flat: bool,
 }
 
+impl Ask {
+    /// For a chunk that is only bytes.
+    pub fn by_index(kind: Kind, index: usize) -> Self {
+        Self { kind, index, pieces: Pieces::default(), wire: DType::U8, is_flat: true }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     /// A tensor for each piece, or the bytes of all in one.

@@ -28,6 +28,11 @@ const MAX_ASKS: usize = 1024;
 /// One version's bytes.
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
+    /// The answers that may hold memory for one reader at a time.
+    fn max_copies(&self) -> usize {
+        PACKED
+    }
+
     /// Ends once it can answer. It is safe to drop.
     async fn ready(&self, _: &Ask) -> Result<()> {
         Ok(())
@@ -47,12 +52,16 @@ pub struct Scratch(Arc<Semaphore>);
 
 impl Default for Scratch {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(PACKED)))
+        Self::new(PACKED)
     }
 }
 
 impl Scratch {
-    pub(super) async fn acquire(&self) -> Result<OwnedSemaphorePermit> {
+    fn new(copies: usize) -> Self {
+        Self(Arc::new(Semaphore::new(copies)))
+    }
+
+    pub async fn acquire(&self) -> Result<OwnedSemaphorePermit> {
         self.0.clone().acquire_owned().await.map_err(|_| Error::unavailable("the reader has left"))
     }
 }
@@ -152,8 +161,8 @@ struct Session {
 
 impl Session {
     async fn run(self, mut channel: Channel<Request, Alive>) {
-        let (stop, scratch) = (Stop::default(), Scratch::default());
-        let mut answers = JoinSet::new();
+        let scratch = Scratch::new(self.offer.store.max_copies());
+        let (stop, mut answers) = (Stop::default(), JoinSet::new());
         *self.offer.active.lock() = Instant::now();
         let mut outcome = channel.send(&Alive);
         while outcome.is_ok() {

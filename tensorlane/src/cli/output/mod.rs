@@ -16,7 +16,8 @@ use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use tempfile::TempPath;
 use tensorlane::{Error, Result};
 
-use self::replaced::Replaced;
+pub(super) use self::replaced::Replaced;
+use super::serve::USE_SERVE;
 
 const PREFIX: &str = ".tensorlane-";
 
@@ -108,7 +109,8 @@ fn proc_path(file: &File) -> PathBuf {
 }
 
 fn not_a_file(path: &Path) -> Error {
-    Error::invalid(format!("{} is not a regular file", path.display()))
+    let error = Error::invalid(format!("{} is not a regular file", path.display()));
+    if path.is_dir() { error.with_remedy(USE_SERVE) } else { error }
 }
 
 fn cannot_write(path: &Path, cause: io::Error) -> Error {

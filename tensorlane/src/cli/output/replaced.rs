@@ -23,7 +23,7 @@ const MAX_ATTRIBUTE: usize = 64 << 10;
 const MAX_LINKS: usize = 40;
 
 /// Who may use the file that the output's name leads to.
-pub(super) struct Replaced {
+pub(in crate::cli) struct Replaced {
     owner: u32,
     group: u32,
     mode: u32,
@@ -35,7 +35,7 @@ pub(super) struct Replaced {
 
 impl Replaced {
     /// `None` if `path`, which is absolute, leads to no file.
-    pub(super) fn at(path: &Path) -> Result<Option<Self>> {
+    pub(in crate::cli) fn at(path: &Path) -> Result<Option<Self>> {
         let failed = |cause| cannot_write(path, cause);
         let Some(entry) = found(fs::symlink_metadata(path)).map_err(failed)? else {
             return Ok(None);
@@ -61,7 +61,7 @@ impl Replaced {
     }
 
     /// Opens `file`, which is to go to `path`, to the same users, and to no others on the way.
-    pub(super) fn copy_access_to(&self, file: &File, path: &Path) -> Result<()> {
+    pub(in crate::cli) fn copy_access_to(&self, file: &File, path: &Path) -> Result<()> {
         let lost = |what: &'static str| {
             move |cause| refusal(path, &format!("a new file cannot have its {what} ({cause})"))
         };

@@ -1,4 +1,4 @@
-//! Offering `out` to other readers, and taking it back.
+//! Offering what a reader holds to other readers, and taking it back.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,11 +6,10 @@ use futures::FutureExt;
 use tokio::sync::Mutex;
 use transport_core::Result;
 
-use super::holding::Holding;
 use crate::{
     root::{Call, Client, Group, Notice, Relay},
     task::Stop,
-    wire::Server,
+    wire::{Server, Store},
 };
 
 /// How long a relay lets its readers finish the last version before it overwrites that.
@@ -39,7 +38,7 @@ impl Relaying {
         &self,
         root: &Arc<Client>,
         group: Group,
-        holding: Arc<Holding>,
+        holding: Arc<dyn Store>,
         stop: &Stop,
     ) -> Result<Option<Relay>> {
         let mut state = stop.unless(self.state.lock().map(Ok)).await?;
@@ -65,7 +64,7 @@ impl Relaying {
         }
     }
 
-    /// Ends once nothing reads the last `out`.
+    /// Ends once nothing reads the last holding.
     pub async fn end(&self, linger: Duration, stop: &Stop) {
         self.withdraw(&mut *self.state.lock().await, linger, stop).await;
     }

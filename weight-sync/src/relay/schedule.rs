@@ -14,8 +14,8 @@ use tokio::{
 use transport_core::{Code, Error, Result};
 
 use super::{
+    Fetcher,
     pace::{PERIOD, Trial},
-    transfer::Transfer,
 };
 use crate::{
     task::{Stop, joined},
@@ -31,14 +31,14 @@ const MAX_WINDOW: usize = 256;
 type Won = oneshot::Sender<Duration>;
 
 /// Fetches every chunk. After an error it sets `stop`, and ends once nothing is under way.
-pub async fn fetch_all(transfer: &Arc<Transfer>, stop: &Stop) -> Result<()> {
-    let (mut waiting, mut running) = (0..transfer.holding.plan.chunks.len(), JoinSet::new());
+pub async fn fetch_all(transfer: &Arc<impl Fetcher>, stop: &Stop) -> Result<()> {
+    let (mut waiting, mut running) = (0..transfer.chunk_count(), JoinSet::new());
     let (trials, mut asked) = mpsc::unbounded_channel();
-    let mut watch = pin!(replace_slow_relays(transfer, &trials).fuse());
+    let mut watch = pin!(replace_slow_relays(&**transfer, &trials).fuse());
     loop {
         let is_relayed = !watch.is_terminated();
         let for_ranks =
-            (WINDOW_PER_RANK * transfer.sources.rank_count()).clamp(MIN_WINDOW, MAX_WINDOW);
+            (WINDOW_PER_RANK * transfer.sources().rank_count()).clamp(MIN_WINDOW, MAX_WINDOW);
         let room = if is_relayed { RELAY_WINDOW } else { for_ranks }.saturating_sub(running.len());
         for index in waiting.by_ref().take(if stop.check().is_ok() { room } else { 0 }) {
             let (transfer, stop) = (transfer.clone(), stop.clone());
@@ -63,8 +63,11 @@ pub async fn fetch_all(transfer: &Arc<Transfer>, stop: &Stop) -> Result<()> {
 }
 
 /// Judges each relay by its own chunks, until the update takes from the trainers. It is safe to drop.
-async fn replace_slow_relays(transfer: &Transfer, trials: &mpsc::UnboundedSender<(Trial, Won)>) {
-    let Transfer { sources, holding, .. } = transfer;
+async fn replace_slow_relays(
+    transfer: &impl Fetcher,
+    trials: &mpsc::UnboundedSender<(Trial, Won)>,
+) {
+    let sources = transfer.sources();
     let trial = |trial| {
         let (won, took) = oneshot::channel();
         let _ = trials.send((trial, won));
@@ -72,13 +75,13 @@ async fn replace_slow_relays(transfer: &Transfer, trials: &mpsc::UnboundedSender
     };
     while let Some(relay) = sources.relay().await {
         let slow = || {
-            sources.report(holding.count());
+            sources.report(transfer.held());
             sources.replace_slow(&relay)
         };
         let reports = async {
             loop {
                 sleep(PERIOD / 2).await;
-                sources.report(holding.count());
+                sources.report(transfer.held());
             }
         };
         relay.replaced.run_until_cancelled(join(relay.pace.watch(trial, slow), reports)).await;
@@ -87,16 +90,19 @@ async fn replace_slow_relays(transfer: &Transfer, trials: &mpsc::UnboundedSender
 
 /// Fetches a chunk from another source. If that takes longer than `limit`, the relay is asked after all.
 async fn trial(
-    transfer: Arc<Transfer>,
+    transfer: Arc<impl Fetcher>,
     index: usize,
     (limit, won): (Duration, Won),
     stop: Stop,
 ) -> Result<()> {
-    let sources = &transfer.sources;
+    if transfer.is_here(index, &stop).await? {
+        return Ok(());
+    }
+    let sources = transfer.sources();
     let other = async {
         let other = sources.alternative().await?;
         if other.is_none() {
-            sources.rank(transfer.holding.plan.chunks[index].owner).await?;
+            sources.rank(transfer.owner(index)).await?;
         }
         Ok(other)
     };

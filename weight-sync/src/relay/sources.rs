@@ -11,12 +11,12 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use transport_core::{Code, Error, PendingKey, Result, WorkerName};
 
-use super::pace::Pace;
+use super::{Source, pace::Pace};
 use crate::{
     counters::Meter,
     root::{Call, Client, Notice, Relay},
     task::Stop,
-    wire::{Channels, Contact, Link, PREFIX, STALL_LIMIT},
+    wire::{Answer, Channels, Contact, Link, PREFIX, STALL_LIMIT},
 };
 
 const RETRY: Duration = Duration::from_millis(50);
@@ -127,7 +127,7 @@ impl Sources {
                 }
             }
         };
-        link.get_or_try_init(|| self.departed.unless(open())).await.map_err(in_rank(rank))
+        link.get_or_try_init(|| self.departed.unless(open())).await
     }
 
     /// The relay to ask now. `None` is the trainers.
@@ -177,6 +177,13 @@ impl Sources {
         }
     }
 
+    pub fn count(&self, source: Source<'_>, answer: &Answer) {
+        self.meter.count(|it| match source {
+            Some(_) => it.from_relays += answer.nbytes() as u64,
+            None => it.from_trainers += answer.nbytes() as u64,
+        });
+    }
+
     /// Tells the root how many chunks have come, from which it sees where a chain is slow.
     pub fn report(&self, chunks: usize) {
         self.root.notify(Notice::Holds(chunks));
@@ -205,9 +212,4 @@ impl Sources {
             None => Ok(None),
         }
     }
-}
-
-/// Names the rank that an error is about.
-pub fn in_rank(rank: u32) -> impl Fn(Error) -> Error {
-    move |error| error.context(format_args!("rank {rank}"))
 }

@@ -1,0 +1,79 @@
+//! A file that is being filled, under its hidden name.
+//!
+//! It is all that an interrupted pull leaves. The next one compares its bytes with the server's
+//! digests, so there is no record that a crash could spoil.
+
+use std::{
+    fs::{File, TryLockError},
+    io,
+    os::{
+        fd::{AsRawFd, IntoRawFd},
+        unix::fs::FileExt,
+    },
+    path::Path,
+};
+
+use tensorlane::Result;
+
+use super::{
+    super::{
+        listing::{Entry, partial_of},
+        stamp::Stamp,
+    },
+    folder::Folder,
+    survey::{Found, another_pull},
+};
+use crate::cli::output::Replaced;
+
+/// A write of this size is sent on to the disk at once, so that the disk works while the network does.
+const WRITE_BACK: usize = 256 << 10;
+
+/// It is locked while it is open.
+pub(super) struct Partial(File);
+
+impl Partial {
+    pub(super) fn open(folder: &Folder, entry: &Entry<u64>, found: &Found) -> Result<Self> {
+        let (listed, path) = (entry.path(), folder.path(entry.path()));
+        let replaced = if found.is_taken { Replaced::at(&path)? } else { None };
+        // The umask applies, and the set-ID bits stay behind.
+        let mode = if replaced.is_some() { 0o600 } else { entry.mode & 0o777 | 0o600 };
+        let file = folder.open_partial(listed, found.partial.is_none().then_some(mode));
+        let file = file.map_err(|cause| match cause.kind() {
+            io::ErrorKind::AlreadyExists => another_pull(&path),
+            _ => folder.cannot_write(listed, cause),
+        })?;
+        let is_as_found = |was| file.metadata().is_ok_and(|it| Stamp::of(&it) == was);
+        if matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+            || !found.partial.is_none_or(is_as_found)
+        {
+            return Err(another_pull(&path));
+        }
+        replaced.map_or(Ok(()), |replaced| replaced.copy_access_to(&file, &path))?;
+        if found.partial.is_some_and(|it| it.len > entry.value) {
+            file.set_len(entry.value).map_err(|cause| folder.cannot_write(listed, cause))?;
+        }
+        Ok(Self(file))
+    }
+
+    pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.0.write_all_at(bytes, offset)?;
+        if bytes.len() >= WRITE_BACK {
+            let (fd, len) = (self.0.as_raw_fd(), bytes.len());
+            // SAFETY: it takes no memory. It only starts the writes, and `fsync` reports on them.
+            unsafe {
+                libc::sync_file_range(fd, offset as _, len as _, libc::SYNC_FILE_RANGE_WRITE)
+            };
+        }
+        Ok(())
+    }
+
+    /// A network file system may report a full disk only now, which dropping the file would hide.
+    pub(super) fn close(self, folder: &Folder, listed: &Path) -> Result<Stamp> {
+        // SAFETY: the descriptor is ours, and is not used again.
+        let closed = match unsafe { libc::close(self.0.into_raw_fd()) } {
+            0 => std::fs::symlink_metadata(folder.path(&partial_of(listed))),
+            _ => Err(io::Error::last_os_error()),
+        };
+        closed.map(|it| Stamp::of(&it)).map_err(|cause| folder.cannot_write(listed, cause))
+    }
+}
