@@ -9,7 +9,13 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PAGES = [
     Path(__file__).parents[2] / page
-    for page in ("README.md", "docs/python.md", "docs/serving.md", "docs/weights.md")
+    for page in (
+        "README.md",
+        "docs/first-steps.md",
+        "docs/python.md",
+        "docs/serving.md",
+        "docs/weights.md",
+    )
 ]
 MANUAL = "".join(page.read_text() for page in PAGES)
 SAMPLES = re.findall(r"^```python\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)

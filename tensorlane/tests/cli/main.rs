@@ -5,6 +5,7 @@
 mod command;
 mod hosts;
 mod output;
+mod pull;
 mod scale;
 
 use std::{

@@ -7,7 +7,7 @@ use super::Listing;
 /// A chunk is about this part of the whole, within the bounds below. An interruption loses the few
 /// that are under way, and each relay of a chain lags by one.
 const FRACTION: u64 = 256;
-const MIN_CHUNK: u64 = 256 << 10;
+const MIN_CHUNK: u64 = 128 << 10;
 const MAX_CHUNK: u64 = 4 << 20;
 /// Files up to this length share chunks, with so many in one.
 const SMALL: u64 = 64 << 10;

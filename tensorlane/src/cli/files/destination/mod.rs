@@ -142,7 +142,9 @@ impl Destination {
             && let Some(partial) = filling.partial.take()
         {
             self.copy_from_old(piece.file, &filling.in_old, &partial)?;
-            filling.written = Some(partial.close(&self.folder, entry.path())?);
+            let closed =
+                partial.close().map_err(|cause| self.folder.cannot_write(entry.path(), cause));
+            filling.written = Some(closed?);
             self.new.lock().extend((!found.is_taken).then_some(piece.file));
         }
         Ok(())

@@ -10,16 +10,12 @@ use std::{
         fd::{AsRawFd, IntoRawFd},
         unix::fs::FileExt,
     },
-    path::Path,
 };
 
 use tensorlane::Result;
 
 use super::{
-    super::{
-        listing::{Entry, partial_of},
-        stamp::Stamp,
-    },
+    super::{listing::Entry, stamp::Stamp},
     folder::Folder,
     survey::{Found, another_pull},
 };
@@ -68,12 +64,12 @@ impl Partial {
     }
 
     /// A network file system may report a full disk only now, which dropping the file would hide.
-    pub(super) fn close(self, folder: &Folder, listed: &Path) -> Result<Stamp> {
+    pub(super) fn close(self) -> io::Result<Stamp> {
+        let stamp = Stamp::of(&self.0.metadata()?);
         // SAFETY: the descriptor is ours, and is not used again.
-        let closed = match unsafe { libc::close(self.0.into_raw_fd()) } {
-            0 => std::fs::symlink_metadata(folder.path(&partial_of(listed))),
+        match unsafe { libc::close(self.0.into_raw_fd()) } {
+            0 => Ok(stamp),
             _ => Err(io::Error::last_os_error()),
-        };
-        closed.map(|it| Stamp::of(&it)).map_err(|cause| folder.cannot_write(listed, cause))
+        }
     }
 }

@@ -133,7 +133,7 @@ pub(super) fn check_room(folder: &Folder, listing: &Listing, found: &[Found]) ->
     }
     let (needed, free) = (DecimalBytes(needed), DecimalBytes(free));
     let message = format!(
-        "no space left for {}: the pull needs {needed} more, and the disk has {free} free",
+        "cannot write {}: No space left on device: it takes {needed} more, with {free} free",
         root.display()
     );
     Err(Error::new(Code::ResourceExhausted, message).with_remedy(MAKE_ROOM))

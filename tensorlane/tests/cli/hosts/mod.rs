@@ -2,6 +2,8 @@
 //! `unshare`, `nsenter`, `ip` and root, so plain `cargo test` lists them as ignored, and
 //! `scripts/test` runs them.
 
+mod pull;
+
 use std::{
     fs,
     io::{BufRead, BufReader},
