@@ -17,14 +17,14 @@ use super::{
     options::{self, Options},
     progress,
     report::print_line,
-    serve::SERVER,
+    serve::{self, SERVER},
 };
 
 const REDRAW: Duration = Duration::from_millis(100);
 /// How often the new files that are whole get their names.
 const COMMIT: Duration = Duration::from_millis(500);
 /// The characters of a name that the bar has room for.
-const NAME_WIDTH: usize = 32;
+const NAME_WIDTH: usize = 28;
 
 #[derive(Args)]
 pub(super) struct Pull {
@@ -44,10 +44,12 @@ pub(super) struct Pull {
 
 impl Pull {
     pub(super) fn run(self, options: &Options) -> Result<(), Failure> {
+        // SAFETY: no handler is installed. A file past `ulimit -f` then fails its write, by name.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         let (worker, download, listing) = self.open(options, options.encrypt)?;
         let pulled = self.pull(&worker, &download, listing, options);
         let _ = download.close().wait();
-        let _ = block_on(worker.close(Some(Duration::ZERO)));
+        let _ = block_on(worker.close(None));
         Ok(pulled.map_err(|error| match (error.code(), error.remedy()) {
             (Code::Unavailable | Code::DeadlineExceeded, None) => {
                 error.with_remedy("pull again, which resumes")
@@ -82,7 +84,7 @@ impl Pull {
         if listing.encrypts && !encrypt {
             // Or the files would go from relay to relay in the clear.
             let _ = download.close().wait();
-            let _ = block_on(worker.close(Some(Duration::ZERO)));
+            let _ = block_on(worker.close(None));
             return self.open(options, true);
         }
         Ok((worker, download, listing))
@@ -120,7 +122,8 @@ impl Pull {
         let part = |bytes, what| (bytes > 0).then(|| format!("; {} {what}", DecimalBytes(bytes)));
         let parts = [part(relayed, "came from other pulls"), part(skipped, "were here already")];
         print_line(format_args!(
-            "pulled {path}: {files} files, {} moved in {seconds:.2} s ({rate:.2} GB/s) over {transport}{}",
+            "pulled {path}: {}, {} moved in {seconds:.2} s ({rate:.2} GB/s) over {transport}{}",
+            serve::files(files),
             DecimalBytes(moved),
             String::from_iter(parts.into_iter().flatten()),
         ))

@@ -43,9 +43,11 @@ impl Download {
             let Announcement { server, description } =
                 from_value(fetch.await.map_err(peer_error)?)?;
             let connect = Client::connect(&channels, &origin, NAME);
-            let root = timeout(worker.settings().connect_limit, connect)
-                .await
-                .map_err(|_| Error::unavailable("it has stopped serving").with_peer(&origin))??;
+            let root =
+                timeout(worker.settings().connect_limit, connect).await.map_err(|_| {
+                    Error::unavailable("it has not answered within the connect limit")
+                        .with_peer(&origin)
+                })??;
             let meter = Arc::new(Meter::new(worker, NAME));
             let relaying = relay.then(|| Server::start(&channels, meter.clone())).transpose()?;
             let (peers, relaying) = (Peers::new(&channels, &origin), relaying.map(Relaying::new));

@@ -10,8 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tensorlane::{Code, Error, Result, weights::broadcast::digest_of};
 
-pub(super) const MAX_ENTRIES: usize = 1 << 20;
-const TOO_MANY: &str = "it has more than 2^20 files and folders";
+const MAX_ENTRIES: usize = 1 << 20;
 const MAX_BYTES: u64 = 64 << 40;
 /// Linux's limits.
 const MAX_NAME: usize = 255;
@@ -23,6 +22,8 @@ const PARTIAL: (&str, &str) = (".tensorlane-", ".part");
 pub(in crate::cli) struct Listing {
     /// The mode of the folder that is served. With none, this is one file.
     pub(super) root: Option<u32>,
+    /// Its [identity](super::stamp::identity).
+    pub(super) identity: u128,
     /// Each comes after the one that it is in.
     pub(super) folders: Vec<Entry<()>>,
     /// With their lengths.
@@ -59,13 +60,13 @@ impl Listing {
         self.files.iter().fold(0, |sum, file| sum.saturating_add(file.value))
     }
 
-    pub(super) fn entry_count(&self) -> usize {
+    fn entry_count(&self) -> usize {
         self.folders.len() + self.file_count()
     }
 
     pub(in crate::cli) fn encode(&self) -> Result<Vec<u8>> {
-        let Self { root, folders, files, links, encrypts } = self;
-        let bytes = postcard::to_stdvec(&(root, encrypts, folders, files, links));
+        let Self { root, identity, folders, files, links, encrypts } = self;
+        let bytes = postcard::to_stdvec(&(root, identity, encrypts, folders, files, links));
         let bytes = bytes.expect("a vector takes any bytes");
         match bytes.len() > Self::MAX_ENCODED {
             true => Err(over_limit("its names take more than 256 MiB")),
@@ -75,20 +76,20 @@ impl Listing {
 
     /// Takes only a tree whose every path stays below its root.
     pub(in crate::cli) fn decode(mut bytes: &[u8]) -> Result<Self> {
-        let (root, encrypts) = take(&mut bytes)?;
+        let (root, identity, encrypts) = take(&mut bytes)?;
         let (folders, files) = (take_entries(&mut bytes)?, take_entries(&mut bytes)?);
-        let listing = Self { root, folders, files, links: take_entries(&mut bytes)?, encrypts };
+        let listing =
+            Self { root, identity, folders, files, links: take_entries(&mut bytes)?, encrypts };
         listing.check_limits()?;
         listing.check_tree().map_err(Error::protocol)?;
         Ok(listing)
     }
 
     pub(super) fn check_limits(&self) -> Result<()> {
-        match (self.entry_count() > MAX_ENTRIES, self.bytes() > MAX_BYTES) {
-            (true, _) => Err(over_limit(TOO_MANY)),
-            (_, true) => Err(over_limit("it has more than 64 TiB")),
-            _ => Ok(()),
-        }
+        check_count(self.entry_count())?;
+        (self.bytes() <= MAX_BYTES)
+            .then_some(())
+            .ok_or_else(|| over_limit("it has more than 64 TiB"))
     }
 
     fn check_tree(&self) -> Result<(), String> {
@@ -126,10 +127,14 @@ fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
 
 /// Looks at their number before it takes memory for them.
 fn take_entries<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<Vec<Entry<T>>> {
-    match take::<usize>(bytes)? {
-        count @ ..=MAX_ENTRIES => (0..count).map(|_| take(bytes)).collect(),
-        _ => Err(over_limit(TOO_MANY)),
-    }
+    let count = take(bytes)?;
+    check_count(count)?;
+    (0..count).map(|_| take(bytes)).collect()
+}
+
+pub(super) fn check_count(entries: usize) -> Result<()> {
+    let too_many = || over_limit("it has more than 2^20 files and folders");
+    (entries <= MAX_ENTRIES).then_some(()).ok_or_else(too_many)
 }
 
 fn over_limit(how: &str) -> Error {

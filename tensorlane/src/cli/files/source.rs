@@ -14,13 +14,13 @@ use tensorlane::{
     Code, Error, Result,
     weights::broadcast::{Chunks, Original},
 };
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use super::{
     Listing,
     chunking::{Chunking, Piece},
-    listing::{Entry, MAX_ENTRIES, is_partial},
-    stamp::Stamp,
+    listing::{Entry, check_count, is_partial},
+    stamp::{Stamp, identity},
 };
 
 /// The kernel's clock for files moves at least so often. Two writes within it may leave one time.
@@ -37,17 +37,14 @@ struct Scan {
     listing: Listing,
     /// In the order of the listing's files.
     stamps: Vec<Stamp>,
-    /// Pipes, sockets and devices.
-    skipped: Vec<PathBuf>,
+    /// Everything that the walk came to.
+    known: HashMap<PathBuf, Option<Stamp>>,
 }
 
 impl Source {
     pub(in crate::cli) fn open(path: &Path) -> Result<Self> {
         let scan = Scan::of(path)?;
         let source = Self { path: path.into(), chunking: Chunking::new(&scan.listing), scan };
-        for path in &source.scan.skipped {
-            tracing::warn!(target: "tensorlane", "{path:?} is left out: it is no file or folder");
-        }
         for path in (0..source.scan.stamps.len()).map(|file| source.path_of(file)) {
             rustix::fs::access(&path, Access::READ_OK)
                 .map_err(|it| cannot_read(&path, it.into()))?;
@@ -64,11 +61,8 @@ impl Source {
     }
 
     fn path_of(&self, file: usize) -> PathBuf {
-        self.below(self.listing().files[file].path())
-    }
-
-    fn below(&self, listed: &Path) -> PathBuf {
-        self.listing().root.map_or(self.path.clone(), |_| self.path.join(listed))
+        let Listing { root, files, .. } = self.listing();
+        root.map_or(self.path.clone(), |_| self.path.join(files[file].path()))
     }
 
     fn read_piece(&self, piece: &Piece, into: &mut [u8]) -> Result<()> {
@@ -109,18 +103,23 @@ impl Chunks for Source {
 }
 
 impl Original for Source {
+    /// Many pulls may ask at once, so it keeps nothing of what it walks.
     fn check(&self) -> Result<()> {
-        let now = Scan::of(&self.path)
-            .map_err(|error| changed(&self.path, &format!("changed ({})", error.message())))?;
-        let (before, now) = (self.scan.by_path(), now.by_path());
-        let difference = |(path, was): (&&Path, _)| match now.get(path) {
-            None => Some((self.below(path), "was removed")),
-            Some(is) => (is != was).then(|| (self.below(path), "changed")),
-        };
-        let added = now.keys().filter(|it| !before.contains_key(*it));
-        let added = added.map(|path| (self.below(path), "was added"));
-        let first = before.iter().filter_map(difference).chain(added).min();
-        first.map_or(Ok(()), |(path, how)| Err(changed(&path, how)))
+        let (known, mut count) = (&self.scan.known, 0);
+        let walked = walk(&self.path, |found, about| {
+            count += 1;
+            match known.get(found.path()) {
+                Some(was) if *was == stamp_of(about) => Ok(()),
+                Some(_) => Err(changed(found.path(), "changed")),
+                None => Err(changed(found.path(), "was added")),
+            }
+        });
+        if walked.as_ref().map_or_else(|it| it.code() == Code::NotFound, |()| count < known.len())
+            && let Some(gone) = known.keys().filter(|it| !it.exists()).min()
+        {
+            return Err(changed(gone, "was removed"));
+        }
+        walked
     }
 
     fn changed(&self, index: usize) -> Error {
@@ -146,16 +145,27 @@ fn cannot_read(path: &Path, cause: io::Error) -> Error {
     Error::io(format_args!("cannot read {}", path.display()), cause)
 }
 
+/// Visits `root` and all below it, through every link.
+fn walk(root: &Path, mut visit: impl FnMut(&DirEntry, &Metadata) -> Result<()>) -> Result<()> {
+    WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter().try_for_each(|found| {
+        let found = found.map_err(|cause| cannot_walk(root, cause))?;
+        visit(&found, &fs::metadata(found.path()).map_err(|it| cannot_read(found.path(), it))?)
+    })
+}
+
+/// Only a file has one.
+fn stamp_of(about: &Metadata) -> Option<Stamp> {
+    about.is_file().then(|| Stamp::of(about))
+}
+
 impl Scan {
-    /// Follows every link, but keeps as links those that lead to one of the folder's own files.
+    /// Keeps as links only those that lead to one of the folder's own files.
     fn of(root: &Path) -> Result<Self> {
         let (mut scan, mut links, mut own) = (Self::default(), Vec::new(), HashMap::new());
-        for found in WalkDir::new(root).follow_links(true).sort_by_file_name() {
-            let found = found.map_err(|cause| cannot_walk(root, cause))?;
+        walk(root, |found, about| {
             let (path, is_root) = (found.path(), found.depth() == 0);
-            let about = fs::metadata(path).map_err(|cause| cannot_read(path, cause))?;
             let listed = match is_root {
-                true => found.file_name().as_ref(),
+                true => path.file_name().unwrap_or_default().as_ref(),
                 false => path.strip_prefix(root).expect("the walk began there"),
             };
             if is_partial(found.file_name()) {
@@ -165,29 +175,31 @@ impl Scan {
             }
             match (about.is_dir(), about.is_file(), is_root) {
                 (true, _, true) => scan.listing.root = Some(about.mode()),
-                (true, _, false) => scan.listing.folders.push(entry(listed, &about, ())),
+                (true, _, false) => scan.listing.folders.push(entry(listed, about, ())),
                 (_, true, false) if found.path_is_symlink() => {
-                    links.push((listed.to_owned(), about))
+                    links.push((listed.to_owned(), about.clone()))
                 }
                 (_, true, _) => {
                     own.insert((about.dev(), about.ino()), scan.stamps.len());
-                    scan.add_file(listed, &about);
+                    scan.add_file(listed, about);
                 }
-                (_, _, false) => scan.skipped.push(path.into()),
+                (_, _, false) => {
+                    tracing::warn!(target: "tensorlane", "{path:?} is left out: it is no file or folder")
+                }
                 _ => {
                     return Err(Error::invalid(format!("{} is no file or folder", path.display())));
                 }
             }
-            if scan.listing.entry_count() + links.len() > MAX_ENTRIES {
-                break;
-            }
-        }
+            scan.known.insert(path.into(), stamp_of(about));
+            check_count(scan.known.len() - 1).map_err(|error| error.context(root.display()))
+        })?;
         for (listed, about) in links {
             match own.get(&(about.dev(), about.ino())) {
                 Some(&file) => scan.listing.links.push(entry(&listed, &about, file)),
                 None => scan.add_file(&listed, &about),
             }
         }
+        scan.listing.identity = identity(root).unwrap_or_default();
         scan.listing.check_limits().map_err(|error| error.context(root.display()))?;
         Ok(scan)
     }
@@ -195,14 +207,6 @@ impl Scan {
     fn add_file(&mut self, listed: &Path, about: &Metadata) {
         self.listing.files.push(entry(listed, about, about.len()));
         self.stamps.push(Stamp::of(about));
-    }
-
-    /// A folder has no stamp.
-    fn by_path(&self) -> HashMap<&Path, Option<Stamp>> {
-        let Listing { folders, files, links, .. } = &self.listing;
-        let files = files.iter().zip(&self.stamps).map(|(it, stamp)| (it.path(), Some(*stamp)));
-        let links = links.iter().map(|it| (it.path(), Some(self.stamps[it.value])));
-        folders.iter().map(|it| (it.path(), None)).chain(files).chain(links).collect()
     }
 }
 

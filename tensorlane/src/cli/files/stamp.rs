@@ -1,6 +1,20 @@
 //! Telling whether a file has changed, without reading it.
 
-use std::{fs::Metadata, os::unix::fs::MetadataExt, time::Duration};
+use std::{
+    fs::{self, Metadata},
+    os::unix::fs::MetadataExt,
+    path::Path,
+    time::Duration,
+};
+
+use tensorlane::weights::broadcast::digest_of;
+
+/// The same for two paths just if they lead to one file or folder of one machine.
+pub(super) fn identity(path: &Path) -> Option<u128> {
+    let (boot, about) =
+        (fs::read("/proc/sys/kernel/random/boot_id").ok()?, fs::metadata(path).ok()?);
+    Some(digest_of(&[&boot[..], &about.dev().to_le_bytes(), &about.ino().to_le_bytes()].concat()))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Stamp {

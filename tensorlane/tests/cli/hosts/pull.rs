@@ -96,10 +96,13 @@ fn a_full_disk_fails_a_pull_which_loses_nothing_and_resumes_once_there_is_room()
     let server = serve();
     assert_fails(&run(&mut pull(&server)), 1, &["No space left", "16.78 MB", "8.39 MB free"]);
     assert_eq!(copy().len(), 0);
-    resize(28);
+    // As a pull of another version has left it.
+    host.shell(&format!("head -c 8M /dev/zero >/dev/shm/to/.tensorlane-{:032}.part", 0));
+    resize(17);
     moved(&mut pull(&server));
     let old = copy();
 
+    resize(28);
     folders.write_model(LEN, 1);
     let server = serve();
     assert_fails(&run(&mut pull(&server)), 1, &["/dev/shm/to/model-", "No space left", "resumes"]);

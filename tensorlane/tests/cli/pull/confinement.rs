@@ -7,7 +7,7 @@ use tensorlane::{
     weights::broadcast::{Chunks, Origin, Original},
 };
 
-use super::{Folders, MIB, gate::Gate, partials, pull, serve, tree, write};
+use super::{Folders, MIB, gate::Gate, moved, partials, pull, serve, tree, write};
 use crate::command::{assert_fails, run};
 
 /// One chunk of one byte.
@@ -50,7 +50,8 @@ fn pull_listed(
         Vec::from_iter(list.iter().map(|it| (OsString::from(it.0), 0o644u32, it.1)))
     };
     let folders = Vec::from_iter(folders.iter().map(|it| (OsString::from(it), 0o755u32)));
-    let listing = (is_folder.then_some(0o755u32), false, folders, entries(files), entries(links));
+    let listing =
+        (is_folder.then_some(0o755u32), 0u128, false, folders, entries(files), entries(links));
     let worker = tensorlane::worker("serve").start().unwrap();
     let _origin =
         Origin::start(&worker, postcard::to_stdvec(&listing).unwrap(), Arc::new(Byte)).unwrap();
@@ -88,7 +89,7 @@ fn a_listing_that_could_lead_outside_is_refused_before_anything_is_made() {
 fn a_chunk_of_another_size_than_was_listed_makes_no_file() {
     let folders = Folders::new();
     for len in [0, 2] {
-        assert_eq!(pull_listed(&folders.to, true, &[], &[("f", len)], &[]).status.code(), Some(1));
+        assert_fails(&pull_listed(&folders.to, true, &[], &[("f", len)], &[]), 1, &["uint8[1]"]);
         assert_eq!(tree(&folders.to).len(), 0);
     }
 }
@@ -144,12 +145,26 @@ fn a_folder_that_becomes_a_link_in_mid_pull_is_not_followed() {
 }
 
 #[test]
+fn a_pull_into_the_served_folder_is_refused_and_spoils_no_other() {
+    let folders = Folders::with_model(100);
+    let server = serve(&folders.from);
+    for within in ["copy", "a/b", "../from/copy"] {
+        let output = run(&mut pull(&server.address, &folders.from.join(within)));
+        assert_fails(&output, 1, &["is being served"]);
+    }
+    assert_eq!(moved(&mut pull(&server.address, &folders.from)), 0);
+}
+
+#[test]
 fn a_file_and_a_folder_never_replace_each_other() {
     let folders = Folders::new();
     write(folders.from.join("a/file"), "new");
     let server = serve(&folders.from);
-    let cases =
-        [("to", "to is a file"), ("to/a", "to/a is a file"), ("to/a/file/b", "file is a folder")];
+    let cases = [
+        ("to", "to is not a folder"),
+        ("to/a", "to/a is a file"),
+        ("to/a/file/b", "file is a folder"),
+    ];
     for (ours, cause) in cases {
         let ours = folders.root.path().join(ours);
         write(&ours, "ours");

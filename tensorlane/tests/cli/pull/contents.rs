@@ -115,6 +115,19 @@ fn a_link_that_becomes_a_file_keeps_its_bytes_though_its_target_changes() {
 }
 
 #[test]
+fn links_in_the_destination_give_their_bytes_to_files() {
+    let folders = Folders::new();
+    write(folders.root.path().join("outside"), noise(MIB, 0));
+    write(folders.from.join("a"), noise(MIB, 0));
+    write(folders.from.join("b"), noise(MIB, 1));
+    fs::create_dir(&folders.to).unwrap();
+    symlink("b", folders.to.join("a")).unwrap();
+    symlink("../outside", folders.to.join("b")).unwrap();
+    assert_eq!(folders.copy(), MIB);
+    assert!(!folders.to.join("a").is_symlink());
+}
+
+#[test]
 fn what_is_the_same_neither_moves_nor_is_written() {
     let folders = Folders::with_model(8 * MIB);
     write(folders.from.join("added_tokens.json"), "[]");

@@ -2,9 +2,9 @@
 
 use std::{
     fs::{self, File},
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, PermissionsExt},
     path::Path,
-    process::Child,
+    process::{Child, Command},
     time::{Duration, Instant},
 };
 
@@ -162,6 +162,44 @@ fn a_partial_file_that_is_removed_in_mid_pull_never_appears() {
     assert_fails(&held.wait_with_output().unwrap(), 1, &["something else has changed"]);
     assert!(!folders.to.join("model-2.safetensors").exists());
     folders.copy();
+}
+
+#[test]
+fn what_the_user_saves_in_mid_pull_is_not_replaced() {
+    for has_old_version in [false, true] {
+        let folders = Folders::with_model(8 * MIB);
+        if has_old_version {
+            folders.copy();
+            folders.write_model(8 * MIB, 1);
+        }
+        let (server, ours) = (serve(&folders.from), folders.to.join("model-2.safetensors"));
+        let gate = Gate::new(&server, 6 * MIB);
+        let held = gate.hold(&folders.to);
+        write(&ours, "ours");
+        gate.open();
+        assert_fails(&held.wait_with_output().unwrap(), 1, &["something else", "model-2"]);
+        assert_eq!(fs::read(ours).unwrap(), b"ours");
+        let config = fs::read_to_string(folders.to.join("config.json"));
+        assert!(!has_old_version || config.unwrap().contains('0'));
+    }
+}
+
+#[test]
+fn a_resumed_file_is_no_more_open_than_its_source_is_now() {
+    let (folders, name) = (Folders::with_model(8 * MIB), "model-2.safetensors");
+    interrupt(&folders, 6 * MIB);
+    fs::set_permissions(folders.from.join(name), PermissionsExt::from_mode(0o700)).unwrap();
+    assert!(folders.copy() < 4 * MIB);
+    assert_eq!(folders.to.join(name).metadata().unwrap().permissions().mode() & 0o777, 0o700);
+}
+
+#[test]
+fn a_file_over_the_limit_of_the_process_fails_by_name() {
+    let folders = Folders::with_model(32 * MIB);
+    let server = serve(&folders.from);
+    let (pull, mut limited) = (pull(&server.address, &folders.to), Command::new("prlimit"));
+    limited.arg(format!("--fsize={}", 16 * MIB)).arg(pull.get_program()).args(pull.get_args());
+    assert_fails(&run(limited.env_remove("TENSORLANE_SECRET")), 1, &["model-2", "too large"]);
 }
 
 #[test]

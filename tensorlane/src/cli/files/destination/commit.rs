@@ -11,16 +11,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::fs::Advice;
 use tensorlane::Result;
 
 use super::{
     super::{
-        listing::{Entry, is_partial, partial_of, split},
+        listing::{Entry, partial_of, split},
         stamp::Stamp,
     },
     Destination,
 };
-use crate::cli::output::Replaced;
 
 /// More files than this are made durable with their whole file system, which waits for the disk once.
 const MAX_SYNCED_ALONE: usize = 32;
@@ -30,93 +30,112 @@ impl Destination {
     pub(in crate::cli) fn commit_new(&self) -> Result<()> {
         let files = std::mem::take(&mut *self.new.lock());
         self.failure.check()?;
-        self.commit(&files).map_err(|error| self.failure.set(error))
+        let committed = self.sync(&files).and_then(|()| {
+            files.iter().try_for_each(|&file| self.check_before(file))?;
+            files.iter().try_for_each(|&file| self.rename(self.listed(file)))
+        });
+        committed.map_err(|error| self.failure.set(error))
     }
 
-    /// Puts all the rest in place, once every chunk has been kept.
+    /// Puts all the rest in place, once every chunk has been kept. All that is likely to fail comes
+    /// before the first file is replaced.
     pub(in crate::cli) fn commit_all(&self) -> Result<()> {
         self.commit_new()?;
-        let is_replaced = |&file: &usize| self.found[file].is_taken && self.written(file).is_some();
-        self.commit(&Vec::from_iter((0..self.found.len()).filter(is_replaced)))?;
-        let folders = self.listing.folders.iter().map(Entry::path).chain([Path::new("")]);
-        self.remove_partials(folders.clone());
-        self.listing.links.iter().try_for_each(|link| self.link(link))?;
-        // The files are in place; not every folder can be opened and synced.
-        let root = self.folder.path(Path::new(""));
-        let folders =
-            folders.map(|it| self.folder.path(it)).chain(root.parent().map(Path::to_owned));
-        let _ = sync(&Vec::from_iter(folders));
-        // It also finds two names that this file system takes for one.
-        (0..self.found.len()).try_for_each(|file| {
-            let expected = self.written(file).or(self.found[file].old);
-            self.check(file, self.listed(file), expected)
-        })
+        let old = (0..self.found.len()).filter(|&file| self.found[file].entry.is_some());
+        let (replaced, kept): (Vec<_>, Vec<_>) = old.partition(|&it| self.written(it).is_some());
+        self.sync(&replaced)?;
+        let links = self.listing.links.iter().filter_map(|link| self.make_link(link).transpose());
+        let links = links.collect::<Result<Vec<_>>>()?;
+        replaced.iter().chain(&kept).try_for_each(|&file| self.check_before(file))?;
+
+        let replaced = replaced.iter().map(|&file| self.listed(file));
+        replaced.chain(links).try_for_each(|listed| self.rename(listed))?;
+        for &file in kept.iter().filter(|&&file| self.found[file].partial.is_some()) {
+            let _ = self.folder.remove(&partial_of(self.listed(file)));
+        }
+        self.sync_folders();
+        (0..self.found.len()).try_for_each(|file| self.check_after(file))
     }
 
     fn written(&self, file: usize) -> Option<Stamp> {
         self.filling[file].lock().written
     }
 
-    fn check(&self, file: usize, at: &Path, expected: Option<Stamp>) -> Result<()> {
-        match (fs::metadata(self.folder.path(at)), expected) {
-            (Ok(now), Some(expected)) if expected.is_renamed_as(&Stamp::of(&now)) => Ok(()),
+    fn stamp(&self, listed: &Path) -> Option<Stamp> {
+        fs::symlink_metadata(self.folder.path(listed)).ok().map(|it| Stamp::of(&it))
+    }
+
+    /// Fails unless the partial file is ours, and its name is still as the pull found it.
+    fn check_before(&self, file: usize) -> Result<()> {
+        let listed = self.listed(file);
+        let is_ours = |written: Stamp| {
+            self.stamp(&partial_of(listed)).is_some_and(|now| written.is_renamed_as(&now))
+        };
+        let is_as_found = self.stamp(listed) == self.found[file].entry;
+        let is_right = is_as_found && self.written(file).is_none_or(is_ours);
+        is_right.then_some(()).ok_or_else(|| self.disturbed(listed))
+    }
+
+    /// It also finds two names that this file system takes for one.
+    fn check_after(&self, file: usize) -> Result<()> {
+        match (self.written(file).or(self.found[file].old), self.stamp(self.listed(file))) {
+            (Some(expected), Some(now)) if expected.is_renamed_as(&now) => Ok(()),
             _ => Err(self.disturbed(self.listed(file))),
         }
     }
 
-    fn commit(&self, files: &[usize]) -> Result<()> {
-        let partials = files.iter().map(|&file| self.folder.path(&partial_of(self.listed(file))));
-        let synced = sync(&Vec::from_iter(partials));
-        for &file in files {
-            self.check(file, &partial_of(self.listed(file)), self.written(file))?;
-        }
-        if let Err(cause) = synced {
-            // What the disk has refused may still be read from memory, and pass for right next time.
-            files.iter().for_each(|&file| _ = self.folder.remove(&partial_of(self.listed(file))));
-            return Err(self.folder.cannot_write(self.listed(files[0]), cause));
-        }
-        files.iter().map(|&file| self.listed(file)).try_for_each(|listed| {
-            self.folder
-                .rename_partial(listed)
-                .map_err(|cause| self.folder.cannot_write(listed, cause))
-        })
+    fn rename(&self, listed: &Path) -> Result<()> {
+        self.folder.rename_partial(listed).map_err(|cause| self.folder.cannot_write(listed, cause))
     }
 
-    fn link(&self, link: &Entry<usize>) -> Result<()> {
+    /// Makes the link under its hidden name, and returns its own, unless it is there already.
+    fn make_link<'a>(&self, link: &'a Entry<usize>) -> Result<Option<&'a Path>> {
         let (listed, file) = (link.path(), self.listed(link.value));
         let folder = split(listed).0;
         let common = folder.iter().zip(split(file).0).take_while(|(ours, its)| ours == its).count();
         let up = folder.iter().skip(common).map(|_| "..".as_ref());
         let target = PathBuf::from_iter(up.chain(file.iter().skip(common)));
-        let path = self.folder.path(listed);
-        if fs::read_link(&path).is_ok_and(|it| it == target) {
-            return Ok(());
+        if fs::read_link(self.folder.path(listed)).is_ok_and(|it| it == target) {
+            return Ok(None);
         }
-        Replaced::at(&path)?;
         let made = self.folder.make_partial_link(listed, &target);
-        made.and_then(|()| self.folder.rename_partial(listed))
-            .map_err(|cause| self.folder.cannot_write(listed, cause))
+        made.map(|()| Some(listed)).map_err(|cause| self.folder.cannot_write(listed, cause))
     }
 
-    /// Removes what pulls of other versions have left.
-    fn remove_partials<'a>(&self, folders: impl Iterator<Item = &'a Path>) {
-        let in_folder = |folder: &'a Path| {
-            let entries = fs::read_dir(self.folder.path(folder)).into_iter().flatten().flatten();
-            entries.map(|it| it.file_name()).filter(|it| is_partial(it)).map(|it| folder.join(it))
+    /// Returns once these partial files are on the disk.
+    fn sync(&self, files: &[usize]) -> Result<()> {
+        let paths = files.iter().map(|&file| self.folder.path(&partial_of(self.listed(file))));
+        if files.len() > MAX_SYNCED_ALONE && sync_file_systems(&Vec::from_iter(paths)).is_ok() {
+            return Ok(());
+        }
+        let sync = |&file: &usize| {
+            let listed = self.listed(file);
+            let partial =
+                self.folder.open_partial(listed, None).map_err(|cause| match cause.kind() {
+                    io::ErrorKind::NotFound => self.disturbed(listed),
+                    _ => self.folder.cannot_write(listed, cause),
+                })?;
+            partial.sync_all().map_err(|cause| {
+                // What the disk has refused would be read from memory, and pass for right next time.
+                let _ = rustix::fs::fadvise(&partial, 0, None, Advice::DontNeed);
+                self.folder.cannot_write(listed, cause)
+            })
         };
-        let left = match self.listing.root {
-            Some(_) => folders.flat_map(in_folder).collect(),
-            None => vec![partial_of(self.listed(0))],
-        };
-        left.iter().for_each(|partial| _ = self.folder.remove(partial));
+        files.iter().map(sync).fold(Ok(()), Result::and)
+    }
+
+    /// The files are in place; not every folder can be opened and synced.
+    fn sync_folders(&self) {
+        let root = self.folder.path(Path::new(""));
+        let below = self.listing.folders.iter().map(|it| root.join(it.path()));
+        let folders = Vec::from_iter(root.ancestors().take(2).map(Path::to_owned).chain(below));
+        if folders.len() <= MAX_SYNCED_ALONE || sync_file_systems(&folders).is_err() {
+            folders.iter().for_each(|it| _ = File::open(it).and_then(|it| it.sync_all()));
+        }
     }
 }
 
-/// Returns once these files or folders are on the disk.
-fn sync(paths: &[PathBuf]) -> io::Result<()> {
-    if paths.len() <= MAX_SYNCED_ALONE {
-        return paths.iter().try_for_each(|path| File::open(path)?.sync_all());
-    }
+fn sync_file_systems(paths: &[PathBuf]) -> io::Result<()> {
     let mut systems = HashMap::new();
     for run in paths.chunk_by(|a, b| a.parent() == b.parent()) {
         systems.insert(fs::metadata(&run[0])?.dev(), &run[0]);

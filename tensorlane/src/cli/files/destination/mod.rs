@@ -72,12 +72,13 @@ impl Destination {
                 empty.insert(entry.path());
             }
         }
+        survey::remove_strays(&folder, &listing);
         let find = |listed: &Path, len| match empty.contains(split(listed).0) {
             true => Ok(Found::default()),
             false => Found::at(&folder, listed, len),
         };
-        listing.links.iter().try_for_each(|link| find(link.path(), 0).map(drop))?;
-        let found = listing.files.iter().map(|file| find(file.path(), file.value));
+        listing.links.iter().try_for_each(|link| find(link.path(), None).map(drop))?;
+        let found = listing.files.iter().map(|file| find(file.path(), Some(file.value)));
         let found = found.collect::<Result<Vec<_>>>()?;
         survey::check_room(&folder, &listing, &found)?;
         let chunking = Chunking::new(&listing);
@@ -145,7 +146,7 @@ impl Destination {
             let closed =
                 partial.close().map_err(|cause| self.folder.cannot_write(entry.path(), cause));
             filling.written = Some(closed?);
-            self.new.lock().extend((!found.is_taken).then_some(piece.file));
+            self.new.lock().extend(found.entry.is_none().then_some(piece.file));
         }
         Ok(())
     }

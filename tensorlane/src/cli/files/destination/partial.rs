@@ -4,11 +4,11 @@
 //! digests, so there is no record that a crash could spoil.
 
 use std::{
-    fs::{File, TryLockError},
+    fs::{File, Permissions, TryLockError},
     io,
     os::{
         fd::{AsRawFd, IntoRawFd},
-        unix::fs::FileExt,
+        unix::fs::{FileExt, MetadataExt, PermissionsExt},
     },
 };
 
@@ -30,7 +30,7 @@ pub(super) struct Partial(File);
 impl Partial {
     pub(super) fn open(folder: &Folder, entry: &Entry<u64>, found: &Found) -> Result<Self> {
         let (listed, path) = (entry.path(), folder.path(entry.path()));
-        let replaced = if found.is_taken { Replaced::at(&path)? } else { None };
+        let replaced = if found.entry.is_some() { Replaced::at(&path)? } else { None };
         // The umask applies, and the set-ID bits stay behind.
         let mode = if replaced.is_some() { 0o600 } else { entry.mode & 0o777 | 0o600 };
         let file = folder.open_partial(listed, found.partial.is_none().then_some(mode));
@@ -44,7 +44,12 @@ impl Partial {
         {
             return Err(another_pull(&path));
         }
-        replaced.map_or(Ok(()), |replaced| replaced.copy_access_to(&file, &path))?;
+        match replaced {
+            Some(replaced) => replaced.copy_access_to(&file, &path)?,
+            // It may have been made for a file that more users could read.
+            None if found.partial.is_some() => narrow(&file, mode),
+            None => {}
+        }
         if found.partial.is_some_and(|it| it.len > entry.value) {
             file.set_len(entry.value).map_err(|cause| folder.cannot_write(listed, cause))?;
         }
@@ -63,13 +68,20 @@ impl Partial {
         Ok(())
     }
 
-    /// A network file system may report a full disk only now, which dropping the file would hide.
+    /// A network file system may write only now, and report a full disk, which a drop would hide.
     pub(super) fn close(self) -> io::Result<Stamp> {
-        let stamp = Stamp::of(&self.0.metadata()?);
+        let twin = self.0.try_clone()?.into_raw_fd();
         // SAFETY: the descriptor is ours, and is not used again.
-        match unsafe { libc::close(self.0.into_raw_fd()) } {
-            0 => Ok(stamp),
+        match unsafe { libc::close(twin) } {
+            0 => self.0.metadata().map(|it| Stamp::of(&it)),
             _ => Err(io::Error::last_os_error()),
         }
     }
+}
+
+/// Gives the owner the rights in `mode`, and others no more than those.
+fn narrow(file: &File, mode: u32) {
+    let now = file.metadata().map_or(0, |it| it.mode());
+    // Some file systems have one mode for all files.
+    let _ = file.set_permissions(Permissions::from_mode((now | 0o700) & mode));
 }

@@ -15,8 +15,14 @@ use indicatif::DecimalBytes;
 use rustix::process::geteuid;
 use tensorlane::{Code, Error, Result};
 
+use crate::cli::output::Replaced;
+
 use super::{
-    super::{Listing, listing::partial_of, stamp::Stamp},
+    super::{
+        Listing,
+        listing::{Entry, is_partial, partial_of},
+        stamp::{Stamp, identity},
+    },
     folder::{Folder, MAKE_ROOM},
 };
 
@@ -27,8 +33,8 @@ pub(super) struct Found {
     pub(super) old: Option<Stamp>,
     /// Whether that may stay, if its bytes turn out to be right.
     pub(super) may_stay: bool,
-    /// Whether anything has the name, if only a dangling link.
-    pub(super) is_taken: bool,
+    /// What has the name, which may be a link.
+    pub(super) entry: Option<Stamp>,
     pub(super) partial: Option<Stamp>,
     /// The room that the partial file has on the disk.
     allocated: u64,
@@ -39,9 +45,13 @@ pub(super) fn open_root(path: &Path, listing: &mut Listing) -> Result<Folder> {
     let make = |path: &Path, mode| {
         let made = path.parent().map_or(Ok(()), fs::create_dir_all);
         made.and_then(|()| DirBuilder::new().recursive(true).mode(mode).create(path)).map_err(
-            |cause| match path.is_file() {
-                true => Error::invalid(format!("{} is a file, and not a folder", path.display())),
-                false => Error::io(format_args!("cannot make {}", path.display()), cause),
+            |cause| match path
+                .ancestors()
+                .find(|it| it.is_symlink() || it.exists())
+                .filter(|it| !it.is_dir())
+            {
+                Some(other) => Error::invalid(format!("{} is not a folder", other.display())),
+                None => Error::io(format_args!("cannot make {}", path.display()), cause),
             },
         )
     };
@@ -53,6 +63,7 @@ pub(super) fn open_root(path: &Path, listing: &mut Listing) -> Result<Folder> {
         }
         _ => path,
     };
+    refuse_within_source(root, listing)?;
     make(root, listing.root.map_or(0o777, folder_mode))?;
     let folder = Folder::open(root)?;
     // Where folders cannot be locked, the lock on each partial file still keeps pulls apart.
@@ -60,6 +71,38 @@ pub(super) fn open_root(path: &Path, listing: &mut Listing) -> Result<Folder> {
         return Err(another_pull(path));
     }
     Ok(folder)
+}
+
+/// Such a pull would change its own source, and so fail, and all others with it.
+fn refuse_within_source(root: &Path, listing: &Listing) -> Result<()> {
+    let root = std::path::absolute(root).unwrap_or_default();
+    let nearest = root.ancestors().find_map(|it| fs::canonicalize(it).ok()).unwrap_or_default();
+    let mut above = nearest.ancestors().skip(root.exists().into());
+    match above.find(|it| listing.root.is_some() && identity(it) == Some(listing.identity)) {
+        Some(served) => Err(Error::invalid(format!(
+            "{} is within {}, which is being served",
+            root.display(),
+            served.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Removes what pulls of other versions have left in a folder, since it may take the room.
+pub(super) fn remove_strays(folder: &Folder, listing: &Listing) {
+    let in_folder = |listed: &Path| {
+        let entries = fs::read_dir(folder.path(listed)).into_iter().flatten().flatten();
+        Vec::from_iter(
+            entries.map(|it| it.file_name()).filter(|it| is_partial(it)).map(|it| listed.join(it)),
+        )
+    };
+    let folders =
+        listing.folders.iter().map(Entry::path).chain(listing.root.map(|_| Path::new("")));
+    let mut strays = HashSet::<_>::from_iter(folders.flat_map(in_folder));
+    if !strays.is_empty() {
+        listing.files.iter().for_each(|file| _ = strays.remove(&partial_of(file.path())));
+        strays.iter().for_each(|stray| _ = folder.remove(stray));
+    }
 }
 
 /// The server's permissions, and all of the owner's.
@@ -72,8 +115,8 @@ pub(super) fn another_pull(path: &Path) -> Error {
 }
 
 impl Found {
-    /// For a file of `len` bytes.
-    pub(super) fn at(folder: &Folder, listed: &Path, len: u64) -> Result<Self> {
+    /// For a file of `len` bytes, or with none for a link.
+    pub(super) fn at(folder: &Folder, listed: &Path, len: Option<u64>) -> Result<Self> {
         let (path, partial) = (folder.path(listed), partial_of(listed));
         let found = |about| match about {
             Err::<Metadata, std::io::Error>(cause) if cause.kind() == ErrorKind::NotFound => {
@@ -87,9 +130,11 @@ impl Found {
         if old.as_ref().is_some_and(|it| !it.is_file()) {
             return Err(folder.in_the_way(listed, "a file"));
         }
-        // This pull may change what such a link leads to.
-        let root = folder.path(Path::new(""));
-        let leads_inside = is_link && fs::canonicalize(&path).is_ok_and(|it| it.starts_with(root));
+        // A link gives its bytes to a file, since what it leads to may change or go.
+        let may_stay = entry.as_ref().is_some_and(|it| it.is_file() && Some(it.len()) == len);
+        if entry.is_some() && !may_stay {
+            Replaced::at(&path)?;
+        }
 
         let mut left = found(fs::symlink_metadata(folder.path(&partial)))?;
         if left.take_if(|it| !may_be_resumed(it, entry.as_ref())).is_some() {
@@ -97,8 +142,8 @@ impl Found {
         }
         Ok(Self {
             old: old.as_ref().map(Stamp::of),
-            may_stay: old.is_some_and(|it| it.len() == len) && !leads_inside,
-            is_taken: entry.is_some(),
+            may_stay,
+            entry: entry.as_ref().map(Stamp::of),
             partial: left.as_ref().map(Stamp::of),
             allocated: left.map_or(0, |it| it.blocks() * 512),
         })
