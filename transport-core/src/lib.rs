@@ -36,6 +36,8 @@ pub mod transport;
 mod value;
 
 pub use async_trait::async_trait;
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
 
 pub use crate::{
     copy::{CopyFunction, CopyOptions, CopyRegistry},
@@ -56,6 +58,8 @@ pub use crate::{
     rendezvous::{RecvFuture, RecvOptions, RemoteRendezvous},
     report::{Counters, PendingKey, PendingKind, Route, Stats},
     settings::Settings,
-    tensor::{Buffer, DType, Element, Index, ReadGuard, Tensor, WriteGuard},
+    tensor::{
+        Buffer, DType, Element, Index, RawAccess, RawView, ReadGuard, Scalar, Tensor, WriteGuard,
+    },
     value::{Bundle, MemberKey, Numbers, Plain, Select, Spec, TensorSpec, Value},
 };

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{Buffer, Tensor};
-use crate::{Code, Element, Error, Result, value::Landing};
+use crate::{Code, Error, Result, Scalar, value::Landing};
 
 /// A way of using a buffer. The value is its unit in the count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +63,10 @@ impl Buffer {
             return Ok(());
         };
         let (state, remedy) = match count & (Use::Slice.field() | Use::SliceMut.field()) {
-            0 => ("in use by a transfer", "wait for the transfer, or use `to_vec` or `copy_from`"),
+            0 => (
+                "in use by a transfer or a DLPack export",
+                "wait for that to end, or use `to_vec` or `copy_from`",
+            ),
             FOREIGN => ("the plugin host's", "use the `Region` that it came in"),
             _ => ("borrowed", "drop the guard that `read` or `write` returned"),
         };
@@ -104,10 +107,33 @@ impl Drop for InUse<'_> {
     }
 }
 
+/// Keeps Rust references to a buffer's memory from conflicting with raw access, for as long as it
+/// lives. See [`Buffer::raw_access`].
+pub struct RawAccess(Buffer, Use);
+
+impl Buffer {
+    /// Declares that other code may read the memory through its [address](Self::address), and write
+    /// it unless it is read-only. Until the result drops, [`Tensor::write`] fails, and so does
+    /// [`Tensor::read`] on writable memory. Transfers and copies go on.
+    ///
+    /// # Errors
+    /// `FailedPrecondition` while such a borrow is alive.
+    pub fn raw_access(&self) -> Result<RawAccess> {
+        let usage = if self.is_writable() { Use::RawWrite } else { Use::RawRead };
+        self.begin_use(usage).map(|()| RawAccess(self.clone(), usage))
+    }
+}
+
+impl Drop for RawAccess {
+    fn drop(&mut self) {
+        self.0.end_use(self.1);
+    }
+}
+
 /// A tensor's elements, borrowed by [`Tensor::read`].
 pub struct ReadGuard<'a, T> {
     elements: *const [T],
-    /// What `elements` points to, if the tensor's own memory could change.
+    /// What `elements` points to, if the tensor's own memory could change or is not valid for `T`.
     _copy: Vec<T>,
     _in_use: InUse<'a>,
 }
@@ -127,8 +153,8 @@ impl<T> Deref for ReadGuard<'_, T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: `Tensor::elements` checked the slice, and `Use::Slice` excludes every writer; or
-        // it is the guard's own copy.
+        // SAFETY: `Tensor::read_part` checked the slice and its values, and `Use::Slice` excludes
+        // every writer; or it is the guard's own copy.
         unsafe { &*self.elements }
     }
 }
@@ -137,7 +163,8 @@ impl<T> Deref for WriteGuard<'_, T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: `Tensor::elements` checked the slice, and `Use::SliceMut` excludes all else.
+        // SAFETY: `Tensor::write_part` checked the slice and made its values valid, and
+        // `Use::SliceMut` excludes all else.
         unsafe { &*self.elements }
     }
 }
@@ -153,34 +180,76 @@ impl Tensor {
     /// Borrows the elements in place. `u8` gives the bytes of any dtype.
     ///
     /// A [mapped](crate::Receive::mapped) tensor can change at any time, so for that this is a copy.
+    /// So it is for `bool`s among which is a byte other than 0 and 1.
     ///
     /// # Errors
     /// `InvalidArgument` unless the tensor is contiguous, aligned, on the host and of dtype `T`.
     /// `FailedPrecondition` while a receive or a mutable borrow uses any part of its buffer.
-    pub fn read<T: Element>(&self) -> Result<ReadGuard<'_, T>> {
-        let (in_place, _in_use) = (self.elements()?, InUse::begin(self.buffer(), Use::Slice)?);
-        if !self.buffer().is_volatile() {
-            return Ok(ReadGuard { elements: in_place, _copy: Vec::new(), _in_use });
+    pub fn read<T: Scalar>(&self) -> Result<ReadGuard<'_, T>> {
+        self.read_part(self)
+    }
+
+    /// Borrows the elements in place, mutably. Every view of the buffer sees the changes. Of `bool`s,
+    /// every byte but 0 is first set to 1.
+    ///
+    /// # Errors
+    /// As [`read`](Self::read), but any other use of the buffer excludes it.
+    pub fn write<T: Scalar>(&self) -> Result<WriteGuard<'_, T>> {
+        self.write_part(self)
+    }
+
+    /// Like [`read`](Self::read), for any view: borrows all from its lowest element in memory to its
+    /// highest, with what lies between them. It is for code that follows the
+    /// [strides](Self::strides) itself.
+    ///
+    /// # Errors
+    /// Those of `read`, except that the tensor need not be contiguous.
+    pub fn read_span<T: Scalar>(&self) -> Result<ReadGuard<'_, T>> {
+        self.read_part(&self.span_view()?)
+    }
+
+    /// Like [`read_span`](Self::read_span), mutably.
+    ///
+    /// # Errors
+    /// Those of [`write`](Self::write), except that the tensor need not be contiguous.
+    pub fn write_span<T: Scalar>(&self) -> Result<WriteGuard<'_, T>> {
+        self.write_part(&self.span_view()?)
+    }
+
+    fn span_view(&self) -> Result<Self> {
+        let Some(bits) = self.dtype().bits().filter(|_| !self.is_contiguous()) else {
+            return Ok(self.clone());
+        };
+        let (extent, buffer) = (self.extent(), self.buffer().clone());
+        Self::strided(buffer, self.dtype(), &[extent.len() * 8 / bits], None, extent.start)
+    }
+
+    /// `part` is a view of the same buffer.
+    fn read_part<T: Scalar>(&self, part: &Self) -> Result<ReadGuard<'_, T>> {
+        let (raw, _in_use) = (part.elements::<T>()?, InUse::begin(self.buffer(), Use::Slice)?);
+        // SAFETY: `elements` checked the slice, and `Use::Slice` excludes every writer of memory
+        // that is not volatile.
+        if !self.buffer().is_volatile() && T::all_valid(unsafe { &*raw }) {
+            return Ok(ReadGuard { elements: raw as *const [T], _copy: Vec::new(), _in_use });
         }
-        let _copy = self.to_vec()?;
+        let _copy = part.to_vec()?;
         let elements = std::ptr::slice_from_raw_parts(_copy.as_ptr(), _copy.len());
         Ok(ReadGuard { elements, _copy, _in_use })
     }
 
-    /// Borrows the elements in place, mutably. Every view of the buffer sees the changes.
-    ///
-    /// # Errors
-    /// As [`read`](Self::read), but any other use of the buffer excludes it.
-    pub fn write<T: Element>(&self) -> Result<WriteGuard<'_, T>> {
-        let elements = self.elements()?;
-        let _in_use = InUse::begin(self.buffer(), Use::SliceMut)?;
-        Landing::save_all_in(|| self.into());
-        Ok(WriteGuard { elements, _in_use })
+    /// `part` is a view of the same buffer.
+    fn write_part<T: Scalar>(&self, part: &Self) -> Result<WriteGuard<'_, T>> {
+        let (raw, _in_use) = (part.elements::<T>()?, InUse::begin(self.buffer(), Use::SliceMut)?);
+        Landing::save_all_in(|| part.into());
+        // SAFETY: `elements` checked the slice, and `Use::SliceMut` excludes all else and is only
+        // given for writable memory.
+        T::make_valid(unsafe { &mut *raw });
+        Ok(WriteGuard { elements: raw as *mut [T], _in_use })
     }
 
-    fn elements<T: Element>(&self) -> Result<*mut [T]> {
+    fn elements<T: Scalar>(&self) -> Result<*mut [T::Raw]> {
         self.check_host_access::<T>()?;
-        let first = self.address().cast::<T>();
+        let first = self.address().cast::<T::Raw>();
         if !self.is_contiguous() || !first.is_aligned() {
             let error = Error::invalid("the tensor is not contiguous and aligned");
             return Err(error.with_remedy("use `to_vec` or `copy_from`"));

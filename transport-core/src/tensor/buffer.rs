@@ -23,7 +23,7 @@ use crate::{Code, DeviceId, Error, Result, value::Counts};
 
 /// From this size on, memory comes straight from the kernel: zeroed lazily, returned when freed.
 const MAP_FROM: usize = 1 << 20;
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 const ALIGNMENT: usize = 64;
 
 /// One allocation, on the host or on a device, kept alive by its clones.
@@ -151,13 +151,6 @@ impl Buffer {
             attachments: Mutex::default(),
             owner,
         }))
-    }
-
-    /// Takes over a vector's memory.
-    pub fn from_vec<T: bytemuck::Pod + Send + Sync>(mut elements: Vec<T>) -> Self {
-        let (address, len) = (elements.as_mut_ptr().cast(), size_of_val(elements.as_slice()));
-        // SAFETY: moving a vector does not move its elements, and any bytes are valid for `Pod`.
-        unsafe { Self::from_raw(address, len, DeviceId::CPU, true, Private(elements)) }
     }
 
     /// Zeroed host memory, aligned to 64 bytes.
@@ -290,6 +283,14 @@ impl Buffer {
         self.0.owner.downcast_ref()
     }
 
+    /// The owner, if it is a `T` and nothing else holds this buffer or its memory. The attachments are
+    /// then dropped, as they would be before the memory is freed.
+    pub(super) fn sole_owner<T: Any>(&mut self) -> Option<&mut T> {
+        let allocation = Arc::get_mut(&mut self.0)?;
+        allocation.attachments.get_mut().clear();
+        Arc::get_mut(&mut allocation.owner)?.downcast_mut()
+    }
+
     /// Keeps the memory allocated while the result lives, even after the buffer and its
     /// [attachments](Self::attachment) have gone. An attachment may hold it.
     pub fn keep_allocated(&self) -> impl Any + Send + Sync + Clone + use<> {
@@ -420,7 +421,7 @@ fn unique_position(len: usize) -> usize {
     UPPER_HALF + NEXT.fetch_add(len, Ordering::Relaxed) % (UPPER_HALF / 2)
 }
 
-fn exhausted(len: usize, cause: impl fmt::Display) -> Error {
+pub(super) fn exhausted(len: usize, cause: impl fmt::Display) -> Error {
     Error::new(Code::ResourceExhausted, format!("cannot allocate {len} bytes: {cause}"))
 }
 

@@ -120,7 +120,8 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that is the element of a [`DType`].
+/// A Rust type that is the element of a [`DType`], and for which all bytes are valid. Implement it for
+/// a type of your own to use a dtype that has none here. `bool` is only a [`Scalar`](crate::Scalar).
 pub trait Element: bytemuck::Pod + Send + Sync {
     /// That type.
     const DTYPE: DType;
@@ -134,3 +135,4 @@ macro_rules! elements {
 
 elements!(u8 => U8, u16 => U16, u32 => U32, u64 => U64, i8 => I8, i16 => I16, i32 => I32);
 elements!(i64 => I64, half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64);
+elements!(float8::F8E4M3 => F8E4M3Fn, float8::F8E5M2 => F8E5M2);

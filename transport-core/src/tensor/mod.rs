@@ -7,13 +7,18 @@ mod index;
 mod layout;
 mod packing;
 mod racy;
+mod raw;
 mod recycler;
+mod reshape;
+mod scalar;
 mod strided;
 mod strings;
+mod vecs;
 mod view;
 
 use std::{fmt, ops::Range, sync::Arc};
 
+use bytemuck::Zeroable;
 use futures::future::Shared;
 
 use self::{
@@ -28,11 +33,13 @@ pub(crate) use self::{
     strings::{REPEAT_BUDGET, table_len},
 };
 pub use self::{
-    borrow::{ReadGuard, WriteGuard},
+    borrow::{RawAccess, ReadGuard, WriteGuard},
     buffer::Buffer,
     dtype::{DType, Element},
     index::Index,
     racy::copy_racy,
+    raw::RawView,
+    scalar::Scalar,
     view::{StridedAxis, StridedLayout, StridedView},
 };
 use crate::{
@@ -87,8 +94,16 @@ impl Tensor {
     ///
     /// # Errors
     /// `InvalidArgument` if their number does not fit `shape`.
-    pub fn from_vec<T: Element>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
-        Self::from_buffer(Buffer::from_vec(elements), T::DTYPE, shape)
+    pub fn from_vec<T: Scalar>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
+        Self::from_buffer(Buffer::from_vec(T::into_raw_vec(elements)), T::TYPE, shape)
+    }
+
+    /// A tensor of rank 0.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `T` is an [`Element`] that is not as wide as its dtype.
+    pub fn scalar<T: Scalar>(element: T) -> Result<Self> {
+        Self::from_vec(&[], vec![element])
     }
 
     /// A dense, zeroed host tensor.
@@ -259,6 +274,17 @@ impl Tensor {
         &self.0.shape
     }
 
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.0.shape.len()
+    }
+
+    /// The number of elements.
+    pub fn element_count(&self) -> usize {
+        // Every constructor has refused a shape that overflows.
+        dtype::element_count(self.shape()).unwrap_or(usize::MAX)
+    }
+
     /// The strides in elements, unless the view has pages.
     pub fn strides(&self) -> Option<Vec<isize>> {
         let stride = |axis: &Axis| axis.pages.is_none().then_some(axis.stride);
@@ -296,14 +322,32 @@ impl Tensor {
     /// # Errors
     /// `InvalidArgument` unless the tensor is on the host and of dtype `T`, and
     /// `FailedPrecondition` while it is mutably borrowed, or a receive or a copy may write its bytes.
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+    pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>> {
         self.check_host_access::<T>()?;
+        let mut elements = vec![T::Raw::zeroed(); self.nbytes() / size_of::<T>()];
+        self.copy_to(bytemuck::cast_slice_mut(&mut elements))?;
+        Ok(T::from_raw_vec(elements))
+    }
+
+    /// The element of a tensor that has just one, whatever its rank.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if it has another number, and those of [`to_vec`](Self::to_vec).
+    pub fn to_scalar<T: Scalar>(&self) -> Result<T> {
+        if self.nbytes() != size_of::<T>() {
+            return Err(Error::invalid(format!("{self:?} is not one {}", T::TYPE)));
+        }
+        Ok(self.to_vec()?[0])
+    }
+
+    /// Fills `bytes` with the first bytes of a host tensor.
+    fn copy_to(&self, bytes: &mut [u8]) -> Result<()> {
+        assert!(self.buffer().on_host());
         let _in_use = InUse::begin(self.buffer(), Use::RawRead)?;
         let _reserved = Reservation::for_copy(self, Purpose::CopyOut)?;
-        let mut elements = vec![T::zeroed(); self.nbytes() / size_of::<T>()];
         // SAFETY: the tensor is on the host and in use for reading.
-        unsafe { self.gather(0, bytemuck::cast_slice_mut(&mut elements)) };
-        Ok(elements)
+        unsafe { self.gather(0, bytes) };
+        Ok(())
     }
 
     /// Overwrites the elements in row-major order. `u8` sets the bytes of any dtype.
@@ -311,7 +355,7 @@ impl Tensor {
     /// # Errors
     /// `InvalidArgument` unless the tensor is writable, on the host, of dtype `T` and of this
     /// size, and `FailedPrecondition` while it is borrowed, or a transfer or a copy uses its bytes.
-    pub fn copy_from<T: Element>(&self, elements: &[T]) -> Result<()> {
+    pub fn copy_from<T: Scalar>(&self, elements: &[T]) -> Result<()> {
         self.check_host_access::<T>()?;
         if size_of_val(elements) != self.nbytes() {
             return Err(Error::invalid(format!("{} elements for {self:?}", elements.len())));
@@ -324,12 +368,12 @@ impl Tensor {
         Ok(())
     }
 
-    fn check_host_access<T: Element>(&self) -> Result<()> {
+    fn check_host_access<T: Scalar>(&self) -> Result<()> {
         if !self.buffer().on_host() {
             return Err(Error::invalid(format!("{self:?} is not in host memory")));
         }
-        if T::DTYPE != self.dtype() && T::DTYPE != DType::U8 {
-            return Err(Error::invalid(format!("{self:?} does not hold {}", T::DTYPE)));
+        if T::TYPE != self.dtype() && T::TYPE != DType::U8 {
+            return Err(Error::invalid(format!("{self:?} does not hold {}", T::TYPE)));
         }
         Ok(())
     }
