@@ -183,6 +183,14 @@ impl<T> Bundle<T> {
         self.find(name, false)
     }
 
+    /// The members in order, so that the bundle no longer shares their tensors.
+    pub fn into_members(self) -> Vec<T>
+    where
+        T: Clone,
+    {
+        self.members.to_vec()
+    }
+
     /// The member of a map with this key.
     pub fn get_key(&self, key: MemberKey<'_>) -> Option<&T> {
         match key {
