@@ -7,8 +7,8 @@ use hashbrown::{HashMap, HashSet, hash_map::Entry};
 
 use super::Engine;
 use crate::{
-    Attributes, Buffer, Completion, Device, DeviceId, Error, Result, Stream, Value,
-    device::mark_for_host, transport::blocking, value::Claimed,
+    Attributes, Buffer, Completion, Device, DeviceId, Error, Result, Stream, TensorSpec, Value,
+    device::mark_for_host, protocol::Placement, transport::blocking, value::Claimed,
 };
 
 impl Engine {
@@ -90,6 +90,19 @@ impl Engine {
     ) -> Result<T> {
         let engine = self.clone();
         blocking(&self.bulk, move || work(&engine)).await
+    }
+
+    /// Like [`allocate`](Self::allocate), for a tensor of a receive that has no `out`.
+    pub(super) fn allocate_result(
+        &self,
+        device: Option<&DeviceId>,
+        tensor: &TensorSpec,
+        placement: &Placement,
+    ) -> Result<Buffer> {
+        match placement.in_vecs {
+            true => Buffer::zeroed_vec(tensor.dtype(), tensor.nbytes()),
+            false => self.allocate(device, tensor.nbytes(), placement.attributes),
+        }
     }
 
     /// Memory whose contents are unspecified: on the host, it may hold a value that this worker

@@ -20,6 +20,8 @@ pub struct RecvOptions {
     pub attributes: Attributes,
     /// Whether the result is a read-only mapping of the sender's memory.
     pub mapped: bool,
+    /// Whether each tensor of the result is allocated as a `Vec`.
+    pub in_vecs: bool,
     /// How long after it is posted the operation fails with `DeadlineExceeded`.
     pub timeout: Option<Duration>,
 }
@@ -48,6 +50,11 @@ impl RecvOptions {
     /// Maps the sender's memory, with no copy. See [`Receive::mapped`](crate::Receive::mapped).
     pub fn mapped(self) -> Self {
         Self { mapped: true, ..self }
+    }
+
+    /// Allocates each tensor as a `Vec`. See [`Receive::in_vecs`](crate::Receive::in_vecs).
+    pub fn in_vecs(self) -> Self {
+        Self { in_vecs: true, ..self }
     }
 
     /// Fails with `DeadlineExceeded` this long after it is posted, and then has consumed nothing.

@@ -10,11 +10,12 @@ use crate::{
 pub(crate) struct Step(pub(crate) Worker);
 
 fn post<T: 'static>(receive: Receive<T>, options: RecvOptions) -> RecvFuture<T> {
-    let RecvOptions { out, device, attributes, mapped, timeout } = options;
+    let RecvOptions { out, device, attributes, mapped, in_vecs, timeout } = options;
     let receive = out.into_iter().fold(receive.attributes(attributes), Receive::out);
     let receive = device.into_iter().fold(receive, Receive::device);
     let receive = timeout.into_iter().fold(receive, Receive::timeout);
     let receive = if mapped { receive.mapped() } else { receive };
+    let receive = if in_vecs { receive.in_vecs() } else { receive };
     // `into_future` starts it.
     Box::pin(receive.into_future())
 }

@@ -166,7 +166,16 @@ impl Form {
 
     /// A new host value of this form with these bytes, of which there are the right number.
     pub(crate) fn with_bytes(&self, bytes: &[u8]) -> Result<Value> {
-        let value = self.zeros()?;
+        self.filled(self.zeros()?, bytes)
+    }
+
+    /// Like [`with_bytes`](Self::with_bytes), with each tensor in a `Vec`.
+    pub(crate) fn with_bytes_in_vecs(&self, bytes: &[u8]) -> Result<Value> {
+        self.filled(self.build(&mut |spec| Buffer::zeroed_vec(spec.dtype, spec.nbytes))?, bytes)
+    }
+
+    #[inline]
+    fn filled(&self, value: Value, bytes: &[u8]) -> Result<Value> {
         Claimed::destination(self.ties.distinct(&value))?.fill(bytes);
         Ok(value)
     }

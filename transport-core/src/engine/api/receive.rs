@@ -80,6 +80,18 @@ impl<T> Receive<T> {
         self
     }
 
+    /// Allocates each tensor as a `Vec` of its elements, so that [`Tensor::into_vec`] copies nothing,
+    /// and neither does a conversion to a framework that keeps its tensors in vectors.
+    ///
+    /// Such memory is only as aligned as its elements, and comes from the global allocator and not
+    /// from the worker's pool. A small value that has arrived before its receive is copied once more.
+    ///
+    /// [`Tensor::into_vec`]: crate::Tensor::into_vec
+    pub fn in_vecs(mut self) -> Self {
+        self.placement.in_vecs = true;
+        self
+    }
+
     /// Has a mid-size value take its transport's bulk path, where it would be streamed. That takes
     /// longer to begin, and on one host saves a copy, so it suits many receives at once.
     pub fn bulk(mut self) -> Self {
@@ -165,6 +177,11 @@ impl<T> Receive<T> {
         engine.check_device(placement.device.as_ref())?;
         if placement.mapped && !placement.is_plain() {
             return Err(Error::invalid("`mapped` cannot be combined with a device or attributes"));
+        }
+        if placement.in_vecs && (out.is_some() || placement.mapped || !placement.is_plain()) {
+            return Err(Error::invalid(
+                "`in_vecs` cannot be combined with `out`, `mapped`, a device or attributes",
+            ));
         }
         let claim = |out: Value| {
             out.check_limits(settings)?;

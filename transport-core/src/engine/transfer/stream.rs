@@ -141,8 +141,7 @@ impl Sink {
                 is_free.then(|| (landing.out.clone(), landing.form.clone(), Some(landing)))?
             }
             Destination::New(form, placement) => {
-                let value =
-                    form.build(&mut |it| engine.allocate(None, it.nbytes(), placement.attributes));
+                let value = form.build(&mut |it| engine.allocate_result(None, it, &placement));
                 (value.ok()?, form, None)
             }
         };

@@ -235,11 +235,12 @@ impl Receiver<'_> {
             _ => Vec::new(),
         };
         let on_host = devices.iter().chain(&placement.device).all(DeviceId::is_host);
-        let (shared, Placement { device, attributes, .. }) = (form.clone(), placement.clone());
+        let (shared, placement) = (form.clone(), placement.clone());
         let build = move |engine: &Engine| {
             let mut devices = devices.iter();
             shared.build(&mut |tensor| {
-                engine.allocate(devices.next().or(device.as_ref()), tensor.nbytes(), attributes)
+                let device = devices.next().or(placement.device.as_ref());
+                engine.allocate_result(device, tensor, &placement)
             })
         };
         let value =

@@ -39,6 +39,12 @@ impl Placement {
         Err(Error::invalid(message).with_remedy("receive it as a tensorlane tensor"))
     }
 
+    /// A new host value of this form with these bytes.
+    #[inline]
+    pub fn value_of(&self, form: &Form, bytes: &[u8]) -> Result<Value> {
+        if self.in_vecs { form.with_bytes_in_vecs(bytes) } else { form.with_bytes(bytes) }
+    }
+
     fn accepts(&self, value: &Value) -> bool {
         let placed = |tensor: &Tensor| match &self.device {
             Some(device) if !device.is_host() && !self.attributes.on_host => {
@@ -65,13 +71,14 @@ impl<'a> Held<'a> {
 
     /// The result of a receive without `out`. A mapped one is lent what is over `eager_bytes`.
     pub fn hand_over(&self, placement: &Placement, eager_bytes: usize) -> Option<Value> {
-        if !self.borrowed {
+        let needs_vecs = placement.in_vecs && !self.value.tensors().all(|it| it.buffer().is_vec());
+        if !self.borrowed && !needs_vecs {
             return placement.accepts(self.value).then(|| self.value.clone());
         }
         // The sender may change its memory once it has heard of this, even in one worker.
         let is_lent = placement.mapped && self.form.nbytes() > eager_bytes;
         let copies = placement.is_plain() && placement.accepts(self.value) && !is_lent;
-        self.form.with_bytes(&copies.then(|| self.pack())??).ok()
+        placement.value_of(self.form, &copies.then(|| self.pack())??).ok()
     }
 
     /// Fills `out`, unless there is more to that than a small copy.

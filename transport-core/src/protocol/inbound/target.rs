@@ -119,9 +119,9 @@ impl Target {
         let filled = match (&self.out, &form.spec) {
             _ if !self.placement.is_plain() => return None,
             (_, spec) if self.placement.check_tensors(spec).is_err() => return None,
-            (None, _) => {
-                settings.check_allocation(bytes.len()).and_then(|()| form.with_bytes(bytes))
-            }
+            (None, _) => settings
+                .check_allocation(bytes.len())
+                .and_then(|()| self.placement.value_of(form, bytes)),
             (Some(out), spec @ Spec::Tensor(_)) if is_free(out) => {
                 spec.arrange(out.value()).inspect(|_| out.claimed.fill(bytes))
             }

@@ -92,6 +92,8 @@ pub struct Placement {
     pub device: Option<DeviceId>,
     pub attributes: Attributes,
     pub mapped: bool,
+    /// Whether each tensor is to be in a `Vec`.
+    pub in_vecs: bool,
     /// Whether to leave a value that could be streamed to a transfer.
     pub bulk: bool,
     /// Whether each tensor goes to the device of its source, as those that a worker sends itself do.
