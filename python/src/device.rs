@@ -32,7 +32,7 @@ pub(crate) fn allocate(len: usize, device: &DeviceId) -> Result<Buffer> {
     Ok(buffer)
 }
 
-pub(crate) fn is_cuda(device: &DeviceId) -> bool {
+fn is_cuda(device: &DeviceId) -> bool {
     *device.device_type() == Cuda::TYPE
 }
 

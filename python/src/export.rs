@@ -2,16 +2,21 @@
 
 use std::{
     ffi::{CStr, c_int},
-    ptr,
+    ptr::{self, NonNull},
 };
 
 use pyo3::{exceptions::PyBufferError, ffi, prelude::*, types::PyCapsule};
-use tensorlane::{DType, DeviceId, Tensor};
+use tensorlane::{
+    DType, DeviceId, Error, Tensor,
+    dlpack::{
+        Dlpack,
+        abi::{DLDevice, DLManagedTensor, DLManagedTensorVersioned},
+    },
+};
 
 use crate::{
-    device,
     error::{Result, invalid},
-    foreign::{dlpack_abi as dl, dtypes},
+    foreign::{InCapsule, dtypes},
     fork::Owned,
     limits,
     tensor::{PyTensor, View},
@@ -48,53 +53,40 @@ pub(crate) fn as_bits(tensor: &Tensor) -> Result<Tensor> {
         Some(16) => DType::U16,
         _ => return invalid(format!("NumPy has no type for {tensor:?}")),
     };
-    let (buffer, strides) = (tensor.buffer().clone(), strides(tensor)?);
-    let offset = tensor.address().addr() - buffer.address().addr();
-    Ok(Tensor::strided(buffer, dtype, tensor.shape(), Some(&strides), offset)?)
+    Ok(tensor.bitcast(dtype)?)
+}
+
+fn buffer_error(error: Error) -> PyErr {
+    PyBufferError::new_err(error.message().to_owned())
 }
 
 pub(crate) fn dl_device(device: &DeviceId) -> PyResult<(i32, i32)> {
-    match device {
-        _ if device.is_host() => Ok((dl::CPU, 0)),
-        _ if device::is_cuda(device) => Ok((dl::CUDA, device.ordinal() as i32)),
-        _ => Err(PyBufferError::new_err(format!("DLPack has no number for {device}"))),
-    }
+    DLDevice::try_from(device).map(|it| (it.device_type, it.device_id)).map_err(buffer_error)
 }
 
-/// What a consumer holds. The managed tensor comes first, so that one pointer is to both.
-#[repr(C)]
-struct Exported<M> {
-    managed: M,
-    _numbers: [Vec<i64>; 2],
-    _view: Owned<View>,
-}
-
-/// Needs no interpreter, so a consumer may call it on any thread at any time.
-unsafe extern "C" fn delete<M>(managed: *mut M) {
-    // SAFETY: `wrap` made the box, and DLPack has the deleter called once.
-    drop(unsafe { Box::from_raw(managed.cast::<Exported<M>>()) });
-}
-
-unsafe extern "C" fn delete_unless_consumed<M: dl::Managed>(capsule: *mut ffi::PyObject) {
+unsafe extern "C" fn delete_unless_consumed<M: InCapsule>(capsule: *mut ffi::PyObject) {
     // SAFETY: a capsule that still has its first name still owns what `wrap` put in it.
     unsafe {
         if ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) == 1 {
-            delete::<M>(ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast());
+            let managed = ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr());
+            drop(NonNull::new(managed.cast::<M>()).map(|it| Dlpack::from_raw(it)));
         }
     }
 }
 
-fn wrap<M: dl::Managed>(py: Python<'_>, exported: Exported<M>) -> PyResult<Bound<'_, PyCapsule>> {
-    let exported = Box::into_raw(Box::new(exported));
-    // SAFETY: the name is static, and the box is freed once: by the capsule or else here.
+/// The deleter needs no interpreter, so a consumer may call it on any thread at any time.
+fn wrap<M: InCapsule>(py: Python<'_>, view: View, copied: bool) -> PyResult<Bound<'_, PyCapsule>> {
+    let exported = Dlpack::<M>::export(view.tensor.clone(), copied, Owned::new(view));
+    let managed = exported.map_err(buffer_error)?.into_raw();
+    // SAFETY: the name is static, and the export is deleted once: by the capsule or else here.
     unsafe {
         let capsule = ffi::PyCapsule_New(
-            exported.cast(),
+            managed.as_ptr().cast(),
             M::NAME.as_ptr(),
             Some(delete_unless_consumed::<M>),
         );
         let capsule = Bound::from_owned_ptr_or_err(py, capsule);
-        Ok(capsule.inspect_err(|_| delete::<M>(exported.cast()))?.cast_into_unchecked())
+        Ok(capsule.inspect_err(|_| drop(Dlpack::from_raw(managed)))?.cast_into_unchecked())
     }
 }
 
@@ -106,48 +98,14 @@ pub(crate) fn capsule(
     wanted: Option<(i32, i32)>,
     copied: bool,
 ) -> PyResult<Bound<'_, PyCapsule>> {
-    let tensor = &view.tensor;
-    let (kind, id) = dl_device(tensor.device())?;
-    if wanted.is_some_and(|wanted| wanted != (kind, id)) {
-        return refuse(tensor, "is on another device: receive it with `device=`");
+    let device = dl_device(view.tensor.device())?;
+    if wanted.is_some_and(|wanted| wanted != device) {
+        return refuse(&view.tensor, "is on another device: receive it with `device=`");
     }
-    let Some((mut dtype, padded)) = dtypes::to_dlpack(tensor.dtype()) else {
-        return refuse(tensor, "has a type that DLPack lacks");
-    };
-    let mut shape: Vec<_> = tensor.shape().iter().map(|&len| len as i64).collect();
-    let mut strides: Vec<_> = strides(tensor)?.into_iter().map(|it| it as i64).collect();
-    // PyTorch counts packed 4-bit floats in pairs.
-    if let (DType::PackedF4E2M1, Some(len), [outer @ .., 1]) =
-        (tensor.dtype(), shape.last_mut(), &mut strides[..])
-        && *len % 2 == 0
-        && outer.iter().all(|stride| stride % 2 == 0)
-    {
-        (dtype.lanes, *len) = (2, *len / 2);
-        outer.iter_mut().for_each(|stride| *stride /= 2);
+    match versioned {
+        true => wrap::<DLManagedTensorVersioned>(py, view, copied),
+        false => wrap::<DLManagedTensor>(py, view, copied),
     }
-    let described = dl::Tensor {
-        data: tensor.address().cast(),
-        device: dl::Device { kind, id },
-        ndim: shape.len() as i32,
-        dtype,
-        shape: shape.as_mut_ptr(),
-        strides: strides.as_mut_ptr(),
-        byte_offset: 0,
-    };
-    let read_only = !tensor.buffer().is_writable();
-    if !versioned && (read_only || padded) {
-        return refuse(tensor, "is read-only or padded, which only DLPack 1.0 and later can say");
-    }
-    let (context, _numbers, _view) = (ptr::null_mut(), [shape, strides], Owned::new(view));
-    if !versioned {
-        let managed = dl::Legacy { tensor: described, context, deleter: Some(delete) };
-        return wrap(py, Exported { managed, _numbers, _view });
-    }
-    let flags = [(read_only, dl::READ_ONLY), (copied, dl::IS_COPIED), (padded, dl::IS_PADDED)];
-    let flags = flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum();
-    let (version, deleter) = (dl::VERSION, Some(delete as _));
-    let managed = dl::Versioned { version, context, deleter, flags, tensor: described };
-    wrap(py, Exported { managed, _numbers, _view })
 }
 
 /// The shape and the strides that a `Py_buffer` points to.

@@ -41,6 +41,7 @@ mod builder;
 pub mod cli;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub mod dlpack;
 #[cfg(feature = "plugins")]
 mod plugins;
 
@@ -50,17 +51,18 @@ pub use device_cuda::Cuda;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use device_cuda::LazyCuda;
-#[doc(hidden)]
-pub use transport_core::Secret;
 pub use transport_core::{
     Attributes, Buffer, Bundle, Code, Completion, CopyFunction, CopyOptions, CopyRegistry,
     Counters, DType, Delivery, Device, DeviceId, DeviceName, DeviceType, Element, Ending, Endpoint,
-    Error, Fate, Handle, HandleKind, Index, Key, MemberKey, MemoryHandle, Numbers, Offer,
-    PendingKey, PendingKind, PieceHandle, Pieces, Plain, Publication, PublicationEnd,
-    PublishOptions, ReadGuard, Readers, Receive, RecvFuture, RecvOptions, Region, RemoteRendezvous,
-    Resolver, Result, Route, Run, Select, Settings, Spec, Stats, Stream, Tensor, TensorSpec,
-    ToWorkerName, Value, Worker, WorkerName, WriteGuard, async_trait, block_on, transport,
+    Error, F8E4M3, F8E5M2, Fate, Handle, HandleKind, Index, Key, MemberKey, MemoryHandle, Numbers,
+    Offer, PendingKey, PendingKind, PieceHandle, Pieces, Plain, Publication, PublicationEnd,
+    PublishOptions, RawAccess, ReadGuard, Readers, Receive, RecvFuture, RecvOptions, Region,
+    RemoteRendezvous, Resolver, Result, Route, Run, Scalar, Select, Settings, Spec, Stats, Stream,
+    Tensor, TensorSpec, ToWorkerName, Value, Worker, WorkerName, WriteGuard, async_trait, bf16,
+    block_on, f16, transport,
 };
+#[doc(hidden)]
+pub use transport_core::{RawView, Secret};
 #[cfg(feature = "rdma")]
 pub use transport_rdma::{CardStats, Rdma};
 #[cfg(feature = "shm")]

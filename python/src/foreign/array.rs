@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-use tensorlane::{Buffer, Cuda, DType, DeviceId, Error, Tensor};
+use tensorlane::{Buffer, Cuda, DType, DeviceId, Error, RawView, Tensor};
 
 use super::{Hold, Owner, Role};
 use crate::{
@@ -12,14 +11,7 @@ use crate::{
 };
 
 pub(super) struct Array {
-    /// The element whose indices are all zero.
-    pub(super) first: *mut u8,
-    pub(super) device: DeviceId,
-    pub(super) dtype: DType,
-    pub(super) shape: SmallVec<[usize; 4]>,
-    /// In elements. `None` is row-major.
-    pub(super) strides: Option<SmallVec<[isize; 4]>>,
-    pub(super) writable: bool,
+    pub(super) view: RawView,
     pub(super) owner: Owner,
 }
 
@@ -43,40 +35,32 @@ impl Array {
         let in_elements = |stride: &isize| stride >> itemsize.trailing_zeros();
         let shape = shape.iter().map(|&len| len as usize).collect();
         let strides = strides.map(|strides| strides.iter().map(in_elements).collect());
-        Ok(Self { first, device: DeviceId::CPU, dtype, shape, strides, writable, owner })
+        let view = RawView { first, device: DeviceId::CPU, dtype, shape, strides, writable };
+        Ok(Self { view, owner })
     }
 
     /// From its lowest byte to its highest.
     #[inline]
     pub(super) fn addresses(&mut self) -> Result<Range<usize>> {
-        let nbytes = self.dtype.size_of(&self.shape)?;
-        if nbytes > 0 && self.first.is_null() {
-            return invalid("the tensor has no memory");
-        }
-        self.strides.take_if(|strides| nbytes == 0 || is_row_major(&self.shape, strides));
-        let reach = if self.strides.is_some() { self.reach() } else { Some((0, nbytes)) };
-        let first = self.first.addr();
-        Ok(reach
-            .and_then(|(below, above)| Some(first.checked_sub(below)?..first.checked_add(above)?))
-            .ok_or_else(|| Error::invalid("the tensor's strides leave the address space"))?)
+        Ok(self.view.addresses()?)
     }
 
     /// `addresses` is from [`addresses`](Self::addresses).
     #[inline]
-    pub(super) fn into_tensor(mut self, mut addresses: Range<usize>, role: Role) -> Result<Tensor> {
-        if role == Role::Destination && !self.writable {
+    pub(super) fn into_tensor(self, mut addresses: Range<usize>, role: Role) -> Result<Tensor> {
+        let Self { mut view, owner } = self;
+        if role == Role::Destination && !view.writable {
             return invalid("the tensor is read-only");
         }
-        if let Some(Hold::Storage(hold)) = &self.owner.0.hold {
-            let below = self.first.addr() - addresses.start;
-            self.first = hold.kept_at(self.first);
-            let start = self.first.addr() - below;
+        if let Some(Hold::Storage(hold)) = &owner.0.hold {
+            let below = view.first.addr() - addresses.start;
+            view.first = hold.kept_at(view.first);
+            let start = view.first.addr() - below;
             addresses = start..start + addresses.len();
         }
-        let first = self.first.addr();
-        let Self { device, dtype, shape, strides, writable, owner, .. } = self;
+        let (device, writable) = (view.device.clone(), view.writable);
         let fits = |pool: &Buffer| role == Role::Source || pool.is_writable() == writable;
-        let (start, len) = (self.first.with_addr(addresses.start), addresses.len());
+        let (start, len) = (view.first.with_addr(addresses.start), addresses.len());
         let buffer = match pool::containing(&addresses, &device).filter(fits) {
             Some(pool) => pool,
             // SAFETY: the library says that this is its array's memory, and `owner` keeps it so.
@@ -88,33 +72,8 @@ impl Array {
             None => unsafe { Cuda::import(start, len, device, writable, owner)? },
         };
         buffer.mark_single_use();
-        if strides.is_none() && buffer.len() == len {
-            return Ok(Tensor::from_buffer(buffer, dtype, &shape)?);
-        }
-        let offset = first - buffer.address().addr();
-        Ok(Tensor::strided(buffer, dtype, &shape, strides.as_deref(), offset)?)
+        Ok(view.tensor_in(buffer)?)
     }
-
-    /// The bytes below the first element, and those from it on, for an array that is not empty.
-    fn reach(&self) -> Option<(usize, usize)> {
-        let (mut below, mut above) = (0usize, 1usize);
-        for (&len, &stride) in self.shape.iter().zip(self.strides.as_ref()?) {
-            let side = if stride < 0 { &mut below } else { &mut above };
-            *side = side.checked_add(stride.unsigned_abs().checked_mul(len - 1)?)?;
-        }
-        let bytes = |elements: usize| Some(elements.checked_mul(self.dtype.bits()?)?.div_ceil(8));
-        bytes(below).zip(bytes(above))
-    }
-}
-
-#[inline]
-fn is_row_major(shape: &[usize], strides: &[isize]) -> bool {
-    let mut run = 1;
-    shape.iter().zip(strides).rev().all(|(&len, &stride)| {
-        let follows = len == 1 || stride == run;
-        run = run.wrapping_mul(len as isize);
-        follows
-    })
 }
 
 /// # Safety

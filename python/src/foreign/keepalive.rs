@@ -1,17 +1,16 @@
 //! Keeping borrowed memory alive, and releasing it.
 
-use std::ptr::NonNull;
-
 use pyo3::{ffi, prelude::*};
+use tensorlane::dlpack::Dlpack;
 
-use super::{dlpack_abi, numpy, torch};
+use super::{numpy, torch};
 use crate::{deferred, error::keeping_exception};
 
 /// What a library has handed out for an array.
 pub(super) enum Export {
     Object(Py<PyAny>),
     View(Box<ffi::Py_buffer>),
-    Managed(NonNull<dlpack_abi::Versioned>),
+    Managed(Dlpack),
 }
 
 impl Export {
@@ -22,10 +21,7 @@ impl Export {
             Self::Object(object) => object.drop_ref(py),
             // SAFETY: the view was filled in, has not moved, and is released once.
             Self::View(mut view) => unsafe { ffi::PyBuffer_Release(&mut *view) },
-            // SAFETY: we own the managed tensor. The deleter is in the same place in every version.
-            Self::Managed(managed) => unsafe {
-                (*managed.as_ptr()).deleter.into_iter().for_each(|delete| delete(managed.as_ptr()));
-            },
+            Self::Managed(managed) => drop(managed),
         }
     }
 }

@@ -2,8 +2,8 @@
 
 mod array;
 mod buffer;
+mod capsules;
 mod dlpack;
-pub(crate) mod dlpack_abi;
 pub(crate) mod dtypes;
 mod frees;
 mod keepalive;
@@ -22,7 +22,8 @@ use self::{
     producer::Producer,
 };
 pub(crate) use self::{
-    frees::watch_forks, keepalive::Keepalive, origin::Origin, producer::refuse_by,
+    capsules::InCapsule, frees::watch_forks, keepalive::Keepalive, origin::Origin,
+    producer::refuse_by,
 };
 use crate::{
     arguments::CudaStream,
@@ -116,7 +117,7 @@ fn from_torch(
     array.owner.0.export.take().into_iter().for_each(|export| export.release(py));
     let addresses = array.addresses()?;
     if !addresses.is_empty() {
-        let hold = torch::Hold::new(tensor, &addresses, array.device.is_host())?;
+        let hold = torch::Hold::new(tensor, &addresses, array.view.device.is_host())?;
         array.owner.0.hold = Some(Hold::Storage(hold));
     }
     Ok(Borrowed {
