@@ -24,6 +24,9 @@
 //!
 //! Each backend is a feature. `shm`, `tcp` with `tls`, `quic` and `plugins` are on by default;
 //! `rdma`, `ucx` and `cuda` are not. A library should turn off `cli`.
+//!
+//! The features `ndarray` and `candle` add `NdarrayExt` and `CandleExt`, which convert those crates'
+//! tensors with no copy. [`dlpack`] does so for any other library.
 
 // The command uses the library as any other program would.
 #[cfg(feature = "cli")]
@@ -42,6 +45,7 @@ pub mod cli;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub mod dlpack;
+mod frameworks;
 #[cfg(feature = "plugins")]
 mod plugins;
 
@@ -76,3 +80,7 @@ pub use transport_ucx::Ucx;
 pub use weight_sync as weights;
 
 pub use self::builder::{Builder, worker};
+#[cfg(feature = "candle")]
+pub use self::frameworks::candle::{CANDLE_DTYPES, CandleExt};
+#[cfg(feature = "ndarray")]
+pub use self::frameworks::ndarray::{ArrayReadGuard, ArrayWriteGuard, NdarrayExt};
