@@ -6,6 +6,10 @@ struct Readme;
 #[doc = include_str!("../../docs/rust.md")]
 struct Rust;
 
+#[cfg(all(feature = "candle", feature = "ndarray"))]
+#[doc = include_str!("../../docs/frameworks.md")]
+struct Frameworks;
+
 #[doc = include_str!("../../docs/serving.md")]
 struct Serving;
 
