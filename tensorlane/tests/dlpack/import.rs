@@ -33,7 +33,9 @@ fn flat(count: usize) -> Array {
 
 #[test]
 fn any_strides_and_offset_are_viewed_in_place_from_either_structure() {
-    let cases: [(&[i64], Option<&[i64]>, u64, &[i32]); 7] = [
+    /// The shape, the strides, the byte offset and the elements.
+    type Case<'a> = (&'a [i64], Option<&'a [i64]>, u64, &'a [i32]);
+    let cases: [Case; 7] = [
         (&[2, 3], None, 0, &[0, 1, 2, 3, 4, 5]),
         (&[2, 2], None, 8, &[2, 3, 4, 5]),
         (&[3, 2], Some(&[1, 3]), 0, &[0, 3, 1, 4, 2, 5]),
