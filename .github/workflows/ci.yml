@@ -42,7 +42,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: scripts/need libclang-dev libibverbs-dev librdmacm-dev libucx-dev
-      - run: cargo check --locked --workspace --all-features
+      # candle itself needs a newer Rust.
+      - run: cargo check --locked --workspace --features tensorlane/ndarray,tensorlane/rdma,tensorlane/ucx,integration-tests/cuda
 
   newcomer:
     runs-on: ubuntu-latest
