@@ -166,14 +166,19 @@ impl Key {
     }
 }
 
+/// The name in an [edge](Key::edge), and the line with its devices, frame and iteration.
+pub(crate) fn split(edge: &str) -> (&str, &str) {
+    edge.rsplit_once('\n').unwrap_or((edge, ""))
+}
+
 /// The name in an [edge](Key::edge).
 pub(crate) fn name_of(edge: &str) -> &str {
-    edge.rsplit_once('\n').map_or(edge, |(name, _)| name)
+    split(edge).0
 }
 
 /// An [edge](Key::edge) in a step, as errors and listings show it.
 pub(crate) fn label(edge: &str, step: u64) -> String {
-    let (name, rest) = edge.rsplit_once('\n').unwrap_or((edge, ""));
+    let (name, rest) = split(edge);
     let mut label = match name.char_indices().nth(200) {
         Some((cut, _)) => format!("{:?}...", &name[..cut]),
         None => format!("{name:?}"),

@@ -1,6 +1,8 @@
 //! Routes, counters and pending keys: what a worker reports.
 
-use std::fmt;
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, WorkerName};
 
@@ -22,7 +24,7 @@ pub struct Route {
 }
 
 /// Totals for one peer over one transport. Values count once a receive has taken them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Counters {
     /// Values delivered, answers to fetches included.
@@ -43,6 +45,30 @@ pub struct Counters {
     pub received_warm: u64,
     /// Operations that failed, cancelled ones included.
     pub errors: u64,
+}
+
+impl Counters {
+    fn combine(self, other: Self, each: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            sent: each(self.sent, other.sent),
+            sent_bytes: each(self.sent_bytes, other.sent_bytes),
+            dead_sent: each(self.dead_sent, other.dead_sent),
+            received: each(self.received, other.received),
+            received_bytes: each(self.received_bytes, other.received_bytes),
+            staging_copies: each(self.staging_copies, other.staging_copies),
+            staged_bytes: each(self.staged_bytes, other.staged_bytes),
+            received_warm: each(self.received_warm, other.received_warm),
+            errors: each(self.errors, other.errors),
+        }
+    }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+
+    pub(crate) fn minus(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
 }
 
 /// One row of [`Worker::stats`](crate::Worker::stats).
@@ -90,6 +116,8 @@ pub struct PendingKey {
     pub name: String,
     /// The size of the value, where it is known.
     pub nbytes: Option<usize>,
+    /// How long it has waited: since its call, or since an unclaimed value was announced.
+    pub age: Duration,
     pub(crate) label: String,
 }
 
@@ -99,29 +127,5 @@ impl fmt::Display for PendingKey {
             Some(peer) => write!(f, "{:?} {} with {peer}", self.kind, self.label),
             None => write!(f, "{:?} {} with any peer", self.kind, self.label),
         }
-    }
-}
-
-impl Stats {
-    /// Hands this row to the `metrics` crate's recorder, if there is one.
-    pub(crate) fn export(&self, worker: &WorkerName) {
-        let labels = [
-            ("worker", worker.to_string()),
-            ("peer", self.peer.to_string()),
-            ("transport", self.transport.clone()),
-        ];
-        let counters = self.counters;
-        for (name, total) in [
-            ("tensorlane_sent_total", counters.sent),
-            ("tensorlane_sent_bytes_total", counters.sent_bytes),
-            ("tensorlane_received_total", counters.received),
-            ("tensorlane_received_bytes_total", counters.received_bytes),
-            ("tensorlane_staging_copies_total", counters.staging_copies),
-            ("tensorlane_staged_bytes_total", counters.staged_bytes),
-            ("tensorlane_errors_total", counters.errors),
-        ] {
-            metrics::counter!(name, &labels).absolute(total);
-        }
-        metrics::gauge!("tensorlane_pending", &labels).set(self.pending as f64);
     }
 }

@@ -19,7 +19,6 @@ use crate::{Error, Result, net, protocol::Machine, settings::FOREVER, transport:
 
 /// How long closing waits for fences, and then for peers to hear its goodbye.
 pub(super) const WIND_DOWN: Duration = Duration::from_secs(2);
-const METRICS_EVERY: Duration = Duration::from_secs(1);
 /// Both are shorter than the kernel's default, so that frames never wait long behind bulk work.
 const CONTROL_SLICE: Duration = Duration::from_micros(100);
 const BULK_SLICE: Duration = Duration::from_micros(400);
@@ -53,6 +52,7 @@ impl Engine {
                     bulk.shutdown_timeout(WIND_DOWN);
                     control.shutdown_background();
                     engine.with(Machine::abandon_tasks);
+                    engine.report_metrics();
                     engine.closed.send_replace(true);
                 }
                 Err(error) => _ = started.send(Err(error)),
@@ -105,6 +105,8 @@ impl Engine {
             dialers: Default::default(),
             handshakes: Default::default(),
             fallbacks: Default::default(),
+            reporter: Default::default(),
+            status_turn: Default::default(),
             config,
         };
         Ok((Arc::new(engine), listener, [control, bulk]))
@@ -114,36 +116,22 @@ impl Engine {
         tokio::select! {
             () = self.listen(listener) => {}
             () = self.keep_time() => {}
+            () = self.keep_reporting() => {}
             () = self.linger() => {}
         }
         self.with(Machine::say_goodbye);
-        self.export_metrics();
         self.connection_tasks.close();
         let _ = timeout(WIND_DOWN, self.connection_tasks.wait()).await;
     }
 
     async fn keep_time(self: &Arc<Self>) {
-        let (mut exported, mut exported_at) = (Default::default(), Instant::now());
         loop {
-            let (mut next, activity) =
-                self.with(|machine| (machine.tick(), machine.view().activity()));
-            if activity != exported {
-                if exported_at.elapsed() >= METRICS_EVERY {
-                    (exported, exported_at) = (activity, Instant::now());
-                    self.export_metrics();
-                }
-                next = next.min(exported_at + METRICS_EVERY);
-            }
+            let next = self.with(Machine::tick);
             tokio::select! {
                 () = sleep_until(next.into()) => {}
                 () = self.timer.notified() => {}
             }
         }
-    }
-
-    fn export_metrics(&self) {
-        let stats = self.state.read(|machine| machine.view().stats());
-        stats.iter().for_each(|row| row.export(&self.config.name));
     }
 
     /// Refuses new work from now on, and has the control thread close within `linger`.

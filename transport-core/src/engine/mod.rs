@@ -11,7 +11,9 @@ mod connection;
 mod devices;
 mod exit;
 mod lifecycle;
+mod metrics;
 mod state;
+mod status;
 mod transfer;
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
@@ -30,7 +32,9 @@ use self::{
     config::Backends,
     connect::{Dialers, FallbackLog, HandshakeLocks},
     lifecycle::Closing,
+    metrics::Reporter,
     state::{Deferred, Outputs, SharedState, State},
+    status::StatusTurn,
     transfer::{Staging, UnseenValues},
 };
 use crate::{
@@ -64,6 +68,9 @@ struct Engine {
     dialers: Dialers,
     handshakes: HandshakeLocks,
     fallbacks: FallbackLog,
+
+    reporter: Reporter,
+    status_turn: StatusTurn,
 }
 
 impl Engine {

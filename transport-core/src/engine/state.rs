@@ -8,7 +8,7 @@ use std::{
 };
 
 use hashbrown::HashMap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::{
@@ -98,6 +98,14 @@ impl SharedState {
     /// Asks the machine something that changes nothing.
     pub fn read<R>(&self, question: impl FnOnce(&Machine) -> R) -> R {
         question(self.0.lock().machine(Instant::now()))
+    }
+
+    /// Like [`read`](Self::read), for a caller that will be straight back. Whoever waits goes first.
+    pub fn read_in_turn<R>(&self, question: impl FnOnce(&Machine) -> R) -> R {
+        let mut state = self.0.lock();
+        let answer = question(state.machine(Instant::now()));
+        MutexGuard::unlock_fair(state);
+        answer
     }
 
     pub fn connection(&self, peer: PeerId) -> Option<Arc<Connection>> {

@@ -21,6 +21,7 @@ const VERSION: u16 = 6;
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const MAX_MESSAGE: usize = u16::MAX as usize;
 const TAG: usize = 16;
+const WORKERS_SECRET: &str = "give the worker's secret in TENSORLANE_SECRET or --secret-file";
 
 /// Who may be a peer.
 #[derive(Clone, Copy)]
@@ -54,6 +55,16 @@ impl<'a> Admission<'a> {
     }
 }
 
+/// What a connection is for: the last but one byte of the dialler's preamble.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Peer = 0,
+    /// One more socket for a handshake that is under way.
+    Join = 1,
+    /// An observer's request for the worker's status.
+    Status = 2,
+}
+
 /// The last byte of a preamble: whether its side has a secret, or refuses the other side's user.
 const NO_SECRET: u8 = 0;
 const HAS_SECRET: u8 = 1;
@@ -64,11 +75,11 @@ const OTHER_USER: u8 = 2;
 pub(super) struct Preamble([u8; 16]);
 
 impl Preamble {
-    pub(super) fn new(joins: bool, has_secret: bool) -> Self {
+    pub(super) fn new(purpose: Purpose, has_secret: bool) -> Self {
         let mut bytes = [0; 16];
         bytes[..10].copy_from_slice(MAGIC);
         bytes[10..14].copy_from_slice([VERSION.to_le_bytes(); 2].as_flattened());
-        (bytes[14], bytes[15]) = (joins.into(), has_secret.into());
+        (bytes[14], bytes[15]) = (purpose as u8, has_secret.into());
         Self(bytes)
     }
 
@@ -86,6 +97,29 @@ impl Preamble {
             ));
         }
         Ok(Self(bytes))
+    }
+
+    /// A purpose that is unknown may be another version's, which [`check`](Self::check) then reports.
+    fn purpose(&self) -> Purpose {
+        let known = [Purpose::Join, Purpose::Status].into_iter().find(|it| *it as u8 == self.0[14]);
+        known.unwrap_or(Purpose::Peer)
+    }
+
+    /// Why the worker that sent this shows nothing to an observer, in words for that observer.
+    fn check_shows_status(&self, has_secret: bool) -> Result<()> {
+        let (why, remedy) = match (has_secret, self.0[15]) {
+            (_, OTHER_USER) => (
+                "the worker has no secret, so only its own user on its own host may see its status",
+                "run this there as that user, or start the worker with a secret",
+            ),
+            (false, HAS_SECRET) => ("the worker has a secret, and none was given", WORKERS_SECRET),
+            (true, NO_SECRET) => (
+                "a secret was given, but the worker has none",
+                "unset TENSORLANE_SECRET, and leave out --secret-file",
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::new(Code::Unauthenticated, why).with_remedy(remedy))
     }
 
     fn check(&self, has_secret: bool) -> Result<()> {
@@ -115,6 +149,7 @@ impl Preamble {
 /// Who has connected to the listener.
 pub(crate) enum Caller {
     Worker(Box<Channel>),
+    Observer(Box<Channel>),
     /// One more socket for a handshake that is under way.
     Join(TcpStream, Token),
 }
@@ -130,36 +165,64 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    pub(crate) async fn dial(mut stream: TcpStream, admission: Admission<'_>) -> Result<Self> {
+    pub(crate) async fn dial(
+        mut stream: TcpStream,
+        admission: Admission<'_>,
+        purpose: Purpose,
+    ) -> Result<Self> {
         let secret = admission.secret();
-        let ours = Preamble::new(false, secret.is_some());
+        let ours = Preamble::new(purpose, secret.is_some());
         stream.set_nodelay(true).map_err(broken)?;
         stream.write_all(&ours.0).await.map_err(broken)?;
         let theirs = Preamble::read(&mut stream).await?;
-        theirs.check(secret.is_some())?;
+        let checked = theirs.check(secret.is_some());
+        if purpose == Purpose::Status && checked.as_ref().is_err_and(is_unauthenticated) {
+            theirs.check_shows_status(secret.is_some())?;
+        }
+        checked?;
         // Only now has the other end been accepted, and so got its owner.
         admission.check(&stream, true)?;
-        Self::authenticate(stream, secret, [ours.0, theirs.0].as_flattened(), true).await
+        let channel =
+            Self::authenticate(stream, secret, [ours.0, theirs.0].as_flattened(), true).await;
+        channel.map_err(|error| match purpose == Purpose::Status && is_unauthenticated(&error) {
+            true => {
+                unauthenticated("the worker has a different secret").with_remedy(WORKERS_SECRET)
+            }
+            false => error,
+        })
     }
 
     pub(crate) async fn accept(mut stream: TcpStream, admission: Admission<'_>) -> Result<Caller> {
         stream.set_nodelay(true).map_err(broken)?;
         let theirs = Preamble::read(&mut stream).await?;
-        if theirs.0[14] != 0 {
+        if theirs.purpose() == Purpose::Join {
             let mut token = Token::default();
             stream.read_exact(&mut token).await.map_err(broken)?;
             return Ok(Caller::Join(stream, token));
         }
+        // `insecure` lets anyone be a peer, but not see what all other peers are doing.
+        let admission = match (theirs.purpose(), admission) {
+            (Purpose::Status, Admission::Anyone) => Admission::SameUser,
+            _ => admission,
+        };
         let (secret, admitted) = (admission.secret(), admission.check(&stream, false));
-        let mut ours = Preamble::new(false, secret.is_some());
-        if admitted.as_ref().is_err_and(|error| error.code() == Code::Unauthenticated) {
+        let mut ours = Preamble::new(Purpose::Peer, secret.is_some());
+        if admitted.as_ref().is_err_and(is_unauthenticated) {
             ours.0[15] = OTHER_USER;
         }
         stream.write_all(&ours.0).await.map_err(broken)?;
-        theirs.check(secret.is_some()).and(admitted)?;
+        theirs.check(secret.is_some()).and(admitted).map_err(|error| {
+            match theirs.purpose() == Purpose::Status && is_unauthenticated(&error) {
+                true => error.context("an observer").with_remedy("give both the same secret"),
+                false => error,
+            }
+        })?;
         let channel =
             Self::authenticate(stream, secret, [theirs.0, ours.0].as_flattened(), false).await?;
-        Ok(Caller::Worker(Box::new(channel)))
+        Ok(match theirs.purpose() {
+            Purpose::Status => Caller::Observer(Box::new(channel)),
+            _ => Caller::Worker(Box::new(channel)),
+        })
     }
 
     async fn authenticate(
@@ -271,6 +334,10 @@ pub(super) fn broken(cause: io::Error) -> Error {
 
 fn unauthenticated(why: &str) -> Error {
     Error::new(Code::Unauthenticated, why).with_remedy("give both the same secret")
+}
+
+fn is_unauthenticated(error: &Error) -> bool {
+    error.code() == Code::Unauthenticated
 }
 
 fn other_user(why: &str) -> Error {

@@ -8,7 +8,7 @@ use tokio::{io::AsyncWriteExt, sync::oneshot};
 
 use super::{
     address::dial,
-    channel::{Preamble, broken},
+    channel::{Preamble, Purpose, broken},
     random,
 };
 use crate::{Error, Result};
@@ -60,7 +60,7 @@ pub(crate) async fn join(address: SocketAddr, token: &Token) -> Result<TcpStream
     let mut socket = dial(address).await.map_err(broken)?;
     socket.set_nodelay(true).map_err(broken)?;
     socket
-        .write_all(&[Preamble::new(true, false).bytes(), token].concat())
+        .write_all(&[Preamble::new(Purpose::Join, false).bytes(), token].concat())
         .await
         .map_err(broken)?;
     socket.into_std().map_err(broken)

@@ -8,7 +8,7 @@ mod user;
 
 pub(crate) use self::{
     address::{advertise, bind, check_address, connect, reachable_as},
-    channel::{Admission, Caller, Channel},
+    channel::{Admission, Caller, Channel, Purpose},
     join::{Joins, Token, join},
 };
 pub use self::{secret::Secret, user::Counterpart};

@@ -1,5 +1,11 @@
 //! What a worker can say about itself.
 
+mod peers;
+mod waiting;
+
+use std::time::{Duration, Instant};
+
+pub use self::waiting::Table;
 use super::{
     Context, PeerId, catalog::Catalog, ids::Id, inbound::Inbound, operation::Operation,
     outbound::Outbound,
@@ -18,7 +24,8 @@ pub struct View<'a> {
 pub struct Pending(Vec<Entry>);
 
 struct Entry {
-    age: u64,
+    id: u64,
+    age: Duration,
     kind: PendingKind,
     peer: Option<WorkerName>,
     step: u64,
@@ -34,14 +41,14 @@ enum Edge {
 impl Pending {
     /// Oldest first.
     pub fn into_keys(mut self) -> Vec<PendingKey> {
-        self.0.sort_unstable_by_key(|entry| entry.age);
-        let named = |Entry { kind, peer, step, edge, nbytes, .. }| {
+        self.0.sort_unstable_by_key(|entry| entry.id);
+        let named = |Entry { kind, peer, step, edge, nbytes, age, .. }| {
             let edge = match &edge {
                 Edge::Of(key) => key.edge(),
                 Edge::Copied(edge) => edge,
             };
             let name = key::name_of(edge).to_owned();
-            PendingKey { kind, peer, step, name, label: key::label(edge, step), nbytes }
+            PendingKey { kind, peer, step, name, label: key::label(edge, step), nbytes, age }
         };
         self.0.into_iter().map(named).collect()
     }
@@ -105,7 +112,7 @@ impl<'a> View<'a> {
         let mut all = Vec::new();
         for (id, peer) in self.cx.peers.iter() {
             let mut pending = peer.sends() + self.inbound.count_naming(id);
-            for (transport, counters) in peer.counter_rows() {
+            for (transport, counters) in peer.counters().rows() {
                 let pending = std::mem::take(&mut pending);
                 if pending > 0 || counters != Default::default() {
                     let (peer, transport) = (peer.name().clone(), transport.to_owned());
@@ -120,9 +127,10 @@ impl<'a> View<'a> {
     /// Everything that waits.
     pub fn pending(&self) -> Pending {
         let name = |peer: Option<PeerId>| Some(self.cx.peers.get(peer?)?.name().clone());
+        let age = |since: Instant| self.cx.env.now().saturating_duration_since(since);
         let of = |kind, it: &Operation, nbytes| {
-            let (age, edge) = (it.id().number(), Edge::Of(it.key().clone()));
-            Entry { age, kind, peer: name(it.peer()), step: it.step(), edge, nbytes }
+            let (id, age, edge) = (it.id().number(), age(it.since()), Edge::Of(it.key().clone()));
+            Entry { id, age, kind, peer: name(it.peer()), step: it.step(), edge, nbytes }
         };
         let sends = self.outbound.operations().filter(|(operation, _)| operation.slot().is_some());
         let sends = sends.map(|(it, nbytes)| of(PendingKind::Send, it, Some(nbytes)));
@@ -132,8 +140,9 @@ impl<'a> View<'a> {
             .catalog
             .operations()
             .map(|(it, nbytes)| of(PendingKind::Published, it, Some(nbytes)));
-        let unclaimed = self.inbound.unclaimed().map(|(place, edge, nbytes)| Entry {
-            age: place.arrival.number(),
+        let unclaimed = self.inbound.unclaimed().map(|(place, edge, nbytes, since)| Entry {
+            id: place.arrival.number(),
+            age: age(since),
             kind: PendingKind::Unclaimed,
             peer: name(Some(place.peer)),
             step: place.step,

@@ -25,6 +25,7 @@ use super::{
 use crate::{
     Code, DeviceType, Ending, Error, Fate, Key, PublishOptions, Result, Settings, Value,
     WorkerName, key,
+    monitor::Usage,
     value::{Outgoing, codec},
 };
 
@@ -51,8 +52,7 @@ impl Machine {
         Self { cx: Context { peers: Peers::new(&env), env }, outbound, inbound, catalog }
     }
 
-    /// Every input needs this first, but for `send` and `receive` with a peer that has a link: those
-    /// start no timer that an earlier time would harm.
+    /// Every input needs this first.
     #[inline]
     pub fn set_time(&mut self, now: Instant) {
         self.cx.env.set_time(now);
@@ -101,6 +101,11 @@ impl Machine {
     /// What can be read of its state.
     pub fn view(&self) -> View<'_> {
         View::new(&self.cx, &self.outbound, &self.inbound, &self.catalog)
+    }
+
+    /// What the counters have gained since the last call, and what is pending now.
+    pub fn take_usage(&mut self) -> Vec<Usage> {
+        self.cx.peers.take_usage(|peer| self.inbound.count_naming(peer))
     }
 
     #[inline]
@@ -455,8 +460,9 @@ impl Machine {
             Frame::Stop { transfer } => outbound.on_stop(cx, peer, transfer),
 
             Frame::Fetch { fetch, name, version, purpose, waits } => {
-                let (name, selection) = (name.into(), tail.into());
-                let request = Request { peer, fetch, name, version, purpose, waits, selection };
+                let (name, selection, since) = (name.into(), tail.into(), cx.env.now());
+                let request =
+                    Request { peer, fetch, name, version, purpose, waits, selection, since };
                 catalog.on_fetch(cx, inbound, request);
             }
             Frame::Unfetch { fetch } => catalog.on_unfetch(&mut cx.env, peer, fetch),
@@ -641,7 +647,7 @@ impl Machine {
             peer.fail_unbound(env, error.clone(), |_| true);
             peer.say_goodbye(env, GoodbyeReason::Removed, error.clone());
         });
-        self.with_peer(id, |peer, _| peer.mark_removed(error));
+        self.cx.peers.mark_removed(id, error);
         Ok(())
     }
 

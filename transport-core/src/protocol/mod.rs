@@ -49,6 +49,7 @@ pub(crate) use self::{
         TransferId,
     },
     inbound::{OfferId, ReceiveRequest, Wanted},
+    inspect::Table,
     machine::Machine,
     operation::Started,
     outcome::{Backup, Offered, Outcome, Received, Slot},

@@ -20,6 +20,7 @@ pub struct Operation {
     /// `None` for a receive from any peer.
     peer: Option<PeerId>,
     key: Key,
+    since: Instant,
     deadline: Option<Instant>,
     /// `None` for the answer to a fetch, on which no caller here waits.
     slot: Option<Arc<Slot>>,
@@ -30,6 +31,7 @@ impl Operation {
     /// `kind` is for the log.
     #[inline]
     pub fn new(
+        env: &Env,
         id: OperationId,
         kind: &str,
         (step, key): (u64, Key),
@@ -40,7 +42,7 @@ impl Operation {
         let span = tracing::debug_span!(
             target: "tensorlane", "transfer", kind, %src, %dst, name = key.name(), step
         );
-        Self { id, step, peer, key, deadline: None, slot, span }
+        Self { id, step, peer, key, since: env.now(), deadline: None, slot, span }
     }
 
     pub fn id(&self) -> OperationId {
@@ -62,6 +64,21 @@ impl Operation {
 
     pub fn key(&self) -> &Key {
         &self.key
+    }
+
+    /// When it was started.
+    pub fn since(&self) -> Instant {
+        self.since
+    }
+
+    /// It reads no clock: the driver has given the time for the input at hand.
+    #[inline]
+    pub fn age(&self, env: &Env) -> Duration {
+        env.now().saturating_duration_since(self.since)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
     }
 
     pub fn slot(&self) -> Option<&Arc<Slot>> {

@@ -398,6 +398,12 @@ impl Worker {
         self.engine().state.read(|machine| machine.view().stats())
     }
 
+    /// Brings the process's metrics up to date with this worker, which otherwise takes up to a second.
+    #[doc(hidden)]
+    pub fn report_metrics(&self) {
+        self.engine().report_metrics();
+    }
+
     /// Every key that is waiting here, oldest first.
     pub fn pending(&self) -> Vec<PendingKey> {
         self.engine().state.read(|machine| machine.view().pending()).into_keys()

@@ -20,7 +20,7 @@ use super::handshake::Failure;
 use crate::{
     Code, Error, Result, WorkerName,
     engine::Engine,
-    net::{self, Admission, Caller, Channel},
+    net::{self, Admission, Caller, Channel, Purpose},
     protocol::{DialFailure, DialOrder, PeerId},
 };
 
@@ -135,6 +135,7 @@ impl Engine {
         over.cancel();
         let error = match caller {
             Ok(Ok(Caller::Join(socket, token))) => return self.joins.admit(socket, &token),
+            Ok(Ok(Caller::Observer(channel))) => return self.answer_observer(*channel).await,
             Ok(Ok(Caller::Worker(channel))) => match self.handshake(*channel, None).await {
                 Ok(_) => return,
                 Err((_, error)) => error,
@@ -263,7 +264,7 @@ impl Engine {
                 outcome = net::connect(address) => outcome,
                 outcome = sleep(URGENT_PAUSE).then(|()| afresh), if has_session => outcome,
             };
-            let channel = Channel::dial(stream?, self.admission()).await;
+            let channel = Channel::dial(stream?, self.admission(), Purpose::Peer).await;
             channel.map_err(|error| match error.code() {
                 Code::Unavailable => (DialFailure::Transient, error.context(address)),
                 _ => (DialFailure::Permanent, error.context(address)),

@@ -201,6 +201,16 @@ impl Paths {
         })
     }
 
+    /// The route between host memories, and that for each type of accelerator that both sides have.
+    pub fn routes_by_type(&self) -> Vec<(DeviceType, Route)> {
+        let mut types = vec![DeviceType::CPU];
+        for [here, there] in self.connected.iter().map(|path| &path.reach) {
+            let new = here.keys().filter(|it| there.contains_key(*it) && !types.contains(it));
+            types.extend(Vec::from_iter(new.cloned()));
+        }
+        types.into_iter().map(|it| (it.clone(), self.route(&[it.clone(), it]))).collect()
+    }
+
     /// The route of an edge from a type here to a type there. There must be a path.
     pub fn route(&self, ends: &[DeviceType; 2]) -> Route {
         let direct = self.connected.iter().find(|path| path.check_edge(ends).is_ok());

@@ -15,10 +15,11 @@ use super::{
 };
 use crate::{
     Code, Ending, Error, Key, PublishOptions, Result, Value,
+    monitor::Stage,
     protocol::{
         Context, Effect, FetchPurpose, IdMap, OperationId, Outcome, PeerId, PublicationId, Slot,
         env::{Env, Phase},
-        ids::{ReceiveId, SendId, ids_where},
+        ids::{ReceiveId, RequestId, SendId, ids_where},
         inbound::Inbound,
         operation::Operation,
         outbound::Outbound,
@@ -140,6 +141,7 @@ impl Catalog {
         value.keep(SourceId::publication(cx.env.incarnation(), key.name(), version));
         let (id, slot) = (cx.env.new_id(), Arc::<Slot>::default());
         let operation = Operation::new(
+            &cx.env,
             OperationId::Publication(id),
             "publish",
             (version, key.clone()),
@@ -402,6 +404,29 @@ impl Catalog {
     /// Each publication with its size.
     pub fn operations(&self) -> impl Iterator<Item = (&Operation, usize)> {
         self.publications.values().map(|it| (&it.operation, it.value.nbytes()))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = PublicationId> {
+        self.publications.keys().copied()
+    }
+
+    /// One publication, whether it is being read, its size, and the readers that it waits for.
+    pub fn inspect(&self, id: PublicationId) -> Option<(&Operation, Stage, usize, Option<usize>)> {
+        let it = self.publications.get(&id)?;
+        let stage = match it.ending.get() {
+            Some(_) => Stage::Ending,
+            None if it.answers.is_empty() => Stage::Waiting,
+            None => Stage::Moving,
+        };
+        Some((&it.operation, stage, it.value.nbytes(), it.awaited.as_ref().map(Awaited::left)))
+    }
+
+    pub fn request_ids(&self) -> impl ExactSizeIterator<Item = RequestId> {
+        self.requests.ids()
+    }
+
+    pub fn inspect_request(&self, id: RequestId) -> Option<&Request> {
+        self.requests.get(id)
     }
 
     #[cfg(test)]

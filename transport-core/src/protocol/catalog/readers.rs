@@ -19,6 +19,13 @@ impl Awaited {
         }
     }
 
+    pub fn left(&self) -> usize {
+        match self {
+            Self::Count(count, done) => count.saturating_sub(done.len()),
+            Self::Named(left) => left.len(),
+        }
+    }
+
     /// `reader` has fetched or released it. Says whether all have.
     pub fn record(&mut self, reader: &WorkerName) -> bool {
         match self {

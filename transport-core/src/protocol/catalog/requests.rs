@@ -1,6 +1,6 @@
 //! The table of peers' fetches that wait for a version.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Instant};
 
 use hashbrown::HashMap;
 
@@ -27,6 +27,8 @@ pub struct Request {
     pub purpose: FetchPurpose,
     pub waits: bool,
     pub selection: Box<[u8]>,
+    /// When it came.
+    pub since: Instant,
 }
 
 impl Request {
@@ -55,6 +57,14 @@ impl Requests {
     /// The memory that the waiting fetches of `peer` have.
     pub fn bytes_of(&self, peer: PeerId) -> usize {
         self.bytes_by_peer.get(&peer).copied().unwrap_or(0)
+    }
+
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = RequestId> {
+        self.table.keys().copied()
+    }
+
+    pub fn get(&self, id: RequestId) -> Option<&Request> {
+        self.table.get(&id)
     }
 
     /// A request that is repeated is still just the one.

@@ -8,6 +8,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Index,
     sync::Arc,
+    time::Instant,
 };
 
 use super::{shares::Shares, stream::Stream};
@@ -31,6 +32,8 @@ const MAX_GAPS: usize = 1 << 16;
 
 pub struct Arrival {
     place: Place,
+    /// When it was announced, or put back.
+    since: Instant,
     /// The key that it is queued on; `None` for the answer to a fetch.
     edge: Option<Box<str>>,
     /// The sender's id for it, while the sender waits for a verdict.
@@ -79,6 +82,7 @@ fn cost_of_held(edge: Option<&str>, value: &Value) -> usize {
 impl Arrival {
     /// A value that has just been announced, and takes `cost` bytes.
     pub fn new(
+        env: &Env,
         place: Place,
         edge: Option<&str>,
         send: Option<SendId>,
@@ -87,13 +91,26 @@ impl Arrival {
     ) -> Box<Self> {
         let (edge, turn) = (edge.map(Box::from), Turn::new(place.arrival.number()));
         let (stream, damaged, claim, misfit) = (Stream::No, false, Claim::Queued, None);
-        Box::new(Self { place, edge, send, body, stream, damaged, claim, turn, misfit, cost })
+        let since = env.now();
+        Box::new(Self {
+            place,
+            since,
+            edge,
+            send,
+            body,
+            stream,
+            damaged,
+            claim,
+            turn,
+            misfit,
+            cost,
+        })
     }
 
     /// What a receive took and nobody looked at: a value, or why that is lost.
-    pub fn returned(place: Place, edge: &str, value: Result<Value>) -> Box<Self> {
+    pub fn returned(env: &Env, place: Place, edge: &str, value: Result<Value>) -> Box<Self> {
         let cost = value.as_ref().map_or(0, |value| cost_of_held(Some(edge), value));
-        Self::new(place, Some(edge), None, value.map_or_else(Body::Lost, Body::Held), cost)
+        Self::new(env, place, Some(edge), None, value.map_or_else(Body::Lost, Body::Held), cost)
     }
 
     pub fn mark_damaged(&mut self) {
@@ -102,6 +119,10 @@ impl Arrival {
 
     pub fn place(&self) -> Place {
         self.place
+    }
+
+    pub fn since(&self) -> Instant {
+        self.since
     }
 
     pub fn peer(&self) -> PeerId {
@@ -373,6 +394,10 @@ impl Arrivals {
 
     pub fn iter(&self) -> impl Iterator<Item = &Arrival> {
         self.table.values().map(|it| &**it)
+    }
+
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = ArrivalId> {
+        self.table.keys().copied()
     }
 
     pub fn ids_where(&self, mut chosen: impl FnMut(&Arrival) -> bool) -> Vec<ArrivalId> {

@@ -44,8 +44,14 @@ impl Inbound {
             self.inboxes.add_waiter(key.name(), id, &self.arrivals);
         }
         let offer = if let Wanted::Offer(offer) = &wanted { Some(offer.clone()) } else { None };
-        let operation =
-            Operation::new(started.id, kind, (step, key), peer, Some(started.slot.clone()));
+        let operation = Operation::new(
+            &cx.env,
+            started.id,
+            kind,
+            (step, key),
+            peer,
+            Some(started.slot.clone()),
+        );
         self.receives.insert(id, Receive::new(id, operation, wanted, target));
         if let Some(offer) = offer {
             self.accept(cx, id, &offer);
@@ -123,7 +129,8 @@ impl Inbound {
             return value.into_iter().for_each(|value| cx.env.release(value));
         }
         let is_gap = value.is_err();
-        if self.arrivals.insert(&mut cx.env, Arrival::returned(origin.place, edge, value)).is_ok() {
+        let arrival = Arrival::returned(&cx.env, origin.place, edge, value);
+        if self.arrivals.insert(&mut cx.env, arrival).is_ok() {
             self.queues.entry(step, edge).enqueue(peer, id, is_gap);
             self.inboxes.add(&self.arrivals[id]);
             self.match_sender(cx, peer, step, edge);

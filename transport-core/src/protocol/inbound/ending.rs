@@ -73,7 +73,7 @@ impl Inbound {
         self.inboxes.end(&arrival, || Gone::Received);
         if let Some(peer) = cx.peers.get_mut(place.peer) {
             if let Via::Bulk { warm: true } = via {
-                peer.counters(transport.as_ref()).received_warm += 1;
+                peer.counters_mut().of(transport.as_ref()).received_warm += 1;
             }
             if let Some((send, session)) = arrival.send().zip(peer.session()) {
                 let taken = Frame::Taken { id: send };
@@ -109,9 +109,8 @@ impl Inbound {
         let Some(receive) = self.receives.remove(id) else { return };
         let mut sender = None;
         if let Some(from) = cx.peers.get_mut(place.peer) {
-            let counters = from.counters(transport);
-            counters.received += 1;
-            counters.received_bytes += nbytes as u64;
+            let took = receive.operation().age(&cx.env);
+            from.counters_mut().record_received(transport, nbytes, took);
             sender = matches!(receive.wanted(), Wanted::Any).then(|| from.name().clone());
         }
         let key = receive.operation().key();

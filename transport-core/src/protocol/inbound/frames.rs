@@ -107,7 +107,8 @@ impl Inbound {
             cx.peers.session(peer).ok_or_else(|| Error::unavailable("the session has ended"))?;
         let (incarnation, stream) = (session.incarnation(), value.stream(session.epoch()));
         let place = Place { step, peer, incarnation, arrival: cx.env.new_id() };
-        let mut arrival = Arrival::new(place, edge, Some(value.id), value.body(contents)?, cost);
+        let mut arrival =
+            Arrival::new(&cx.env, place, edge, Some(value.id), value.body(contents)?, cost);
         arrival.set_stream(stream);
         if value.damaged {
             arrival.mark_damaged();

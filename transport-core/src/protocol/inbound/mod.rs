@@ -32,17 +32,36 @@ mod taking;
 mod target;
 mod turns;
 
+use std::time::Instant;
+
 pub use self::{
     announcement::{Announcement, check_edge},
     inboxes::OfferId,
     target::{ReceiveRequest, Wanted},
 };
 use self::{
-    any_peer::SenderWatch, arrivals::Arrivals, inboxes::Inboxes, matching::PendingMatches,
-    queues::KeyQueues, receives::Receives,
+    any_peer::SenderWatch,
+    arrivals::{Arrival, Arrivals},
+    inboxes::Inboxes,
+    matching::PendingMatches,
+    queues::KeyQueues,
+    receives::Receives,
 };
-use super::{operation::Operation, outcome::Place, transfer::ReceivingTransfers};
-use crate::PendingKind;
+use super::{
+    ids::{ArrivalId, ReceiveId},
+    operation::Operation,
+    outcome::Place,
+    transfer::ReceivingTransfers,
+};
+use crate::{PendingKind, monitor::Stage};
+
+/// A value that no receive is taking: its place, its edge, its size, and when it came.
+type Unclaimed<'a> = (Place, &'a str, usize, Instant);
+
+fn unclaimed(arrival: &Arrival) -> Option<Unclaimed<'_>> {
+    let edge = arrival.edge().filter(|_| arrival.taker().is_none())?;
+    Some((arrival.place(), edge, arrival.nbytes()?, arrival.since()))
+}
 
 #[derive(Default)]
 pub struct Inbound {
@@ -77,10 +96,30 @@ impl Inbound {
         })
     }
 
-    /// The values that no receive is taking, each with its edge and its size.
-    pub fn unclaimed(&self) -> impl Iterator<Item = (Place, &str, usize)> {
-        let queued = self.arrivals.iter().filter(|it| it.taker().is_none());
-        queued.filter_map(|it| Some((it.place(), it.edge()?, it.nbytes()?)))
+    pub fn unclaimed(&self) -> impl Iterator<Item = Unclaimed<'_>> {
+        self.arrivals.iter().filter_map(unclaimed)
+    }
+
+    pub fn receive_ids(&self) -> impl Iterator<Item = ReceiveId> {
+        self.receives.ids()
+    }
+
+    pub fn arrival_ids(&self) -> impl ExactSizeIterator<Item = ArrivalId> {
+        self.arrivals.ids()
+    }
+
+    /// One receive, what it is after, how far it has come, and the size of its `out`.
+    pub fn inspect_receive(
+        &self,
+        id: ReceiveId,
+    ) -> Option<(&Operation, &Wanted, Stage, Option<usize>)> {
+        let receive = self.receives.get(id)?;
+        let stage = if receive.is_waiting() { Stage::Waiting } else { Stage::Moving };
+        Some((receive.operation(), receive.wanted(), stage, receive.target().nbytes()))
+    }
+
+    pub fn inspect_unclaimed(&self, id: ArrivalId) -> Option<Unclaimed<'_>> {
+        unclaimed(self.arrivals.get(id)?)
     }
 
     /// Whether any publisher has yet to confirm a release.

@@ -84,6 +84,10 @@ impl Receives {
         self.table.values().map(|it| &**it)
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = ReceiveId> {
+        self.table.keys().copied()
+    }
+
     pub fn ids_where(&self, mut chosen: impl FnMut(&Receive) -> bool) -> Vec<ReceiveId> {
         ids_where(&self.table, |it| chosen(it))
     }

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     Code, Error, Fate, Key, Result, Value, key,
+    monitor::Stage,
     protocol::{
         Context, Epoch, IdMap, Journal, OperationId, Outcome, PeerId, Progress, PublicationId,
         ServeId, Slot, Started, StreamJob, TransferId, Work,
@@ -101,7 +102,8 @@ impl Outbound {
         }
         let started = Started { id: OperationId::Send(id), slot: Arc::<Slot>::default() };
         let slot = Some(started.slot.clone());
-        let operation = Operation::new(started.id, "send", (step, key.clone()), Some(peer), slot);
+        let operation =
+            Operation::new(&cx.env, started.id, "send", (step, key.clone()), Some(peer), slot);
         let send = Send::new(operation, peer, value);
         self.by_step.insert(step, id);
         match announced {
@@ -126,8 +128,14 @@ impl Outbound {
         value: Outgoing,
     ) -> SendId {
         let id = cx.env.new_id();
-        let operation =
-            Operation::new(OperationId::Send(id), "answer", (version, key), Some(peer), None);
+        let operation = Operation::new(
+            &cx.env,
+            OperationId::Send(id),
+            "answer",
+            (version, key),
+            Some(peer),
+            None,
+        );
         let mut send = Send::new(operation, peer, value);
         send.answers = Some((fetch, publication));
         self.by_step.insert(version, id);
@@ -463,10 +471,8 @@ impl Outbound {
         self.by_step.remove(send.operation.step(), id);
         match (&result, cx.peers.get_mut(send.peer)) {
             (Ok(()), Some(peer)) => {
-                let counters = peer.counters(send.transport.as_ref());
-                counters.sent += 1;
-                counters.sent_bytes += send.nbytes as u64;
-                counters.dead_sent += u64::from(send.dead);
+                let (transport, took) = (send.transport.as_ref(), send.operation.age(&cx.env));
+                peer.counters_mut().record_sent(transport, (send.nbytes, send.dead), took);
             }
             (Err(error), _) if cx.env.phase() == Phase::Closed && send.answers.is_none() => {
                 let (step, key) = (send.operation.step(), send.operation.key());
@@ -494,6 +500,22 @@ impl Outbound {
     /// Each send with its size. Those that answer fetches have no slot.
     pub fn operations(&self) -> impl Iterator<Item = (&Operation, usize)> {
         self.sends.values().map(|send| (&send.operation, send.nbytes))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = SendId> {
+        self.sends.keys().copied()
+    }
+
+    /// One send, how far it has come, and its size.
+    pub fn inspect(&self, id: SendId) -> Option<(&Operation, Stage, usize)> {
+        let send = self.sends.get(&id)?;
+        let stage = match &send.delivery {
+            delivery if !delivery.is_open() => Stage::Ending,
+            delivery if !delivery.is_announced() => Stage::Connecting,
+            _ if send.tasks > 0 => Stage::Moving,
+            _ => Stage::Waiting,
+        };
+        Some((&send.operation, stage, send.nbytes))
     }
 
     /// Whether the peer can have no more of it than its form, and nothing has gone wrong.

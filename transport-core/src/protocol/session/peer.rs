@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -11,7 +10,8 @@ use super::{
     counters::PeerCounters, state::Liveness,
 };
 use crate::{
-    Code, Counters, Error, Fate, Result, WorkerName,
+    Code, Error, Fate, Result, WorkerName,
+    monitor::{PeerState, PeerStatus, Usage},
     protocol::{
         Effect, OperationId, PeerId, SessionId,
         env::{Env, Event, Phase},
@@ -145,14 +145,40 @@ impl Peer {
         !self.is_unused() || !self.counters.is_empty()
     }
 
-    /// The counters of `transport`, or else of the one that carries the frames.
-    #[inline]
-    pub fn counters(&mut self, transport: Option<&Arc<str>>) -> &mut Counters {
-        self.counters.of(transport)
+    pub fn counters(&self) -> &PeerCounters {
+        &self.counters
     }
 
-    pub fn counter_rows(&self) -> impl Iterator<Item = (&str, Counters)> {
-        self.counters.rows()
+    #[inline]
+    pub fn counters_mut(&mut self) -> &mut PeerCounters {
+        &mut self.counters
+    }
+
+    /// See [`PeerCounters::report`].
+    pub fn report(&mut self, pending: usize, report: &mut Vec<Usage>) {
+        self.counters.report(&self.name, pending, report);
+    }
+
+    /// What an observer is told, but for the routes.
+    pub fn status(&self, env: &Env, pending: usize) -> PeerStatus {
+        let state = match self.absence {
+            _ if self.id == PeerId::LOCAL => PeerState::Local,
+            _ if self.is_linked() => PeerState::Connected,
+            _ if self.has_session() => PeerState::Reconnecting,
+            Absence::NotUpYet => PeerState::Connecting,
+            Absence::Lost => PeerState::Gone,
+        };
+        let session = self.session.as_ref().filter(|_| self.id != PeerId::LOCAL);
+        PeerStatus {
+            name: self.name.to_string(),
+            state,
+            address: self.address.as_ref().or(self.advertised.as_ref()).cloned(),
+            error: self.last_error.as_ref().map(PeerStatus::reason),
+            silence: session.map(|session| session.silence(env.now())),
+            pending,
+            counters: self.counters.total(),
+            routes: Vec::new(),
+        }
     }
 
     pub fn sends(&self) -> usize {
@@ -172,7 +198,7 @@ impl Peer {
     pub fn record_failure(&mut self, operation: OperationId) {
         self.stop_waiting(operation);
         if !self.removed {
-            self.counters(None).errors += 1;
+            self.counters.of(None).errors += 1;
         }
     }
 

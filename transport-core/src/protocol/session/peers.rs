@@ -6,7 +6,8 @@ use hashbrown::{HashMap, HashSet};
 
 use super::{Peer, Session, watchers::Watchers};
 use crate::{
-    Error, Result, WorkerName,
+    Counters, Error, Result, WorkerName,
+    monitor::Usage,
     protocol::{Epoch, IdMap, OperationId, PeerId, env::Env, ids::ids_where, wire::Frame},
 };
 
@@ -22,6 +23,9 @@ pub struct Peers {
     recent: PeerId,
     watchers: Watchers,
     next_count: Instant,
+    /// The totals of the peers that were removed or forgotten, and what they had yet to report.
+    departed: Counters,
+    unreported: Vec<Usage>,
 }
 
 impl Peers {
@@ -32,6 +36,8 @@ impl Peers {
             recent: PeerId::LOCAL,
             watchers: Watchers::default(),
             next_count: env.now(),
+            departed: Counters::default(),
+            unreported: Vec::new(),
         }
     }
 
@@ -159,7 +165,38 @@ impl Peers {
         Some(unused[..unused.len() - MAX_UNUSED / 2].iter().copied().collect())
     }
 
+    /// Over all peers that there ever were.
+    pub fn totals(&self) -> Counters {
+        self.table.values().fold(self.departed, |total, peer| total.plus(peer.counters().total()))
+    }
+
+    /// What the counters have gained since the last call. `receives` counts those that name a peer.
+    pub fn take_usage(&mut self, receives: impl Fn(PeerId) -> usize) -> Vec<Usage> {
+        let mut report = std::mem::take(&mut self.unreported);
+        for (&id, peer) in &mut self.table {
+            peer.report(peer.sends() + receives(id), &mut report);
+        }
+        report
+    }
+
+    /// The peer's counters are about to go.
+    fn keep_totals(&mut self, id: PeerId) {
+        if let Some(peer) = self.table.get_mut(&id) {
+            self.departed = self.departed.plus(peer.counters().total());
+            peer.report(0, &mut self.unreported);
+        }
+    }
+
+    /// See [`Peer::mark_removed`].
+    pub fn mark_removed(&mut self, id: PeerId, error: Error) {
+        self.keep_totals(id);
+        if let Some(peer) = self.get_mut(id) {
+            peer.mark_removed(error);
+        }
+    }
+
     pub fn forget(&mut self, id: PeerId) {
+        self.keep_totals(id);
         self.watchers.forget(id);
         self.table.remove(&id).map(|peer| self.by_name.remove(peer.name()));
     }

@@ -436,6 +436,15 @@ impl Session {
         }
     }
 
+    /// How much of the silence limit has passed.
+    pub fn silence(&self, now: Instant) -> Duration {
+        if self.has_new_bytes {
+            Duration::ZERO
+        } else {
+            now.saturating_duration_since(self.alive_at)
+        }
+    }
+
     /// Asks for an acknowledgement, unless the last request has had none.
     pub fn ping(&mut self, env: &mut Env) {
         if self.peer != PeerId::LOCAL && !self.owes_a_ping() {

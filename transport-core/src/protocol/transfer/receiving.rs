@@ -240,7 +240,7 @@ impl ReceivingTransfers {
             return None;
         };
         if let Some(peer) = cx.peers.get_mut(peer) {
-            work.add_to(peer.counters(work.transport.as_ref()));
+            work.add_to(peer.counters_mut().of(work.transport.as_ref()));
         }
         let outcome = match (state, result) {
             (State::Moving(_, Some(confirmation)), Ok(value)) => {

@@ -162,7 +162,7 @@ impl SendingTransfers {
     ) -> Option<(SendId, Served)> {
         let Serve { send, peer, transfer, state } = self.table.remove(&id)?;
         if let Some(peer) = cx.peers.get_mut(peer) {
-            work.add_to(peer.counters(work.transport.as_ref()));
+            work.add_to(peer.counters_mut().of(work.transport.as_ref()));
         }
         match (state, transfer) {
             // A stream confirms itself, so stopping it may have come too late.
