@@ -55,6 +55,8 @@ pub use device_cuda::Cuda;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use device_cuda::LazyCuda;
+#[doc(hidden)]
+pub use transport_core::monitor;
 pub use transport_core::{
     Attributes, Buffer, Bundle, Code, Completion, CopyFunction, CopyOptions, CopyRegistry,
     Counters, DType, Delivery, Device, DeviceId, DeviceName, DeviceType, Element, Ending, Endpoint,

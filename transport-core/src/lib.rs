@@ -22,6 +22,8 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod key;
+#[doc(hidden)]
+pub mod monitor;
 mod name;
 mod net;
 mod park;
