@@ -6,6 +6,7 @@ use clap::Args;
 use rustix::process::{Resource, getrlimit};
 use serde_json::json;
 use tensorlane::{DeviceId, Error, Result, block_on};
+use transport_core::monitor::Escaped;
 
 use super::{
     Failure,
@@ -73,10 +74,11 @@ impl Doctor {
         } else {
             print_line(format_args!(
                 "\nroute to {peer} at {address}: {} ({})",
-                route.transport, route.detail
+                route.transport,
+                Escaped(&route.detail)
             ))?;
             route.rejected.iter().try_for_each(|(name, why)| {
-                print_line(format_args!("  not {name}: {}", reason(why)))
+                print_line(format_args!("  not {}: {}", Escaped(name), Escaped(reason(why))))
             })?;
         }
         if let Some(gpu) = gpus.first().and_then(|(name, _)| name.parse::<DeviceId>().ok()) {
@@ -88,9 +90,10 @@ impl Doctor {
                     "staged": route.staged, "staging_reason": why,
                 })),
                 (false, None) => print_line(format_args!("{gpu} to {gpu}: {transport}, direct")),
-                (false, Some(why)) => {
-                    print_line(format_args!("{gpu} to {gpu}: {transport}, staged: {why}"))
-                }
+                (false, Some(why)) => print_line(format_args!(
+                    "{gpu} to {gpu}: {transport}, staged: {}",
+                    Escaped(why)
+                )),
             }?;
         }
         Ok(block_on(worker.close(None))?)

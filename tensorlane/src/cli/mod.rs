@@ -69,7 +69,7 @@ pub fn main(launcher: Vec<OsString>, arguments: impl IntoIterator<Item = OsStrin
         [usize::from(options.verbose).min(2)];
     let filter = tracing_subscriber::filter::Targets::new().with_target("tensorlane", level);
     let logs = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
+        .with_writer(|| report::Log)
         .with_max_level(level)
         .with_ansi(false)
         .with_target(false);
@@ -92,8 +92,6 @@ pub fn main(launcher: Vec<OsString>, arguments: impl IntoIterator<Item = OsStrin
         Err(Failure::Failed(error)) => (1, error),
         Err(Failure::Usage(error)) => (2, error),
     };
-    let peer = error.peer().map(|peer| format!(" (peer {peer})")).unwrap_or_default();
-    eprintln!("tensorlane: {:?}: {}{peer}", error.code(), error.message());
-    error.remedy().into_iter().for_each(|remedy| eprintln!("  fix: {remedy}"));
+    report::print_error(&error);
     status
 }
