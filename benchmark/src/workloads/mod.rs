@@ -6,7 +6,7 @@ mod sizes;
 mod standard;
 mod wan;
 
-use transport_core::Result;
+use transport_core::{Result, monitor::Escaped};
 
 use crate::{
     Context, Model, Workload,
@@ -90,7 +90,7 @@ impl Run<'_> {
         }
         match Tensorlane::connect(self.control, self.context, label, self.plan.encrypt)? {
             Err(why) if self.plan.transports.is_none() => {
-                eprintln!("skipping {}: {}", label.transport, why.message());
+                eprintln!("skipping {}: {}", label.transport, Escaped(why.message()));
                 self.transports.retain(|name| *name != label.transport);
                 Ok(None)
             }
