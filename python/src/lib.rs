@@ -29,6 +29,7 @@ mod like;
 mod limits;
 mod live_workers;
 mod logs;
+mod metrics;
 mod notifier;
 mod offer;
 mod operation;
@@ -77,6 +78,7 @@ mod _native {
         handle::Handle,
         live_workers::close_all,
         logs::take_records,
+        metrics::read_metrics,
         notifier::Notifier,
         offer::Offer,
         publication::Publication,

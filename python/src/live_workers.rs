@@ -14,6 +14,10 @@ pub(crate) fn add(worker: &Worker) {
     WORKERS.get().lock().push(worker.clone());
 }
 
+pub(crate) fn all() -> Vec<Worker> {
+    WORKERS.get().lock().clone()
+}
+
 fn is_listed(worker: &Worker) -> bool {
     WORKERS.get().lock().iter().any(|it| it.incarnation() == worker.incarnation())
 }
@@ -46,7 +50,7 @@ pub(crate) fn close_later(worker: &Worker) {
 #[pyo3(signature = (timeout=None))]
 pub(crate) fn close_all(py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
     exit::begin();
-    let (_release, workers) = (ReleaseOnDrop, WORKERS.get().lock().clone());
+    let (_release, workers) = (ReleaseOnDrop, all());
     workers.iter().for_each(|worker| drop(worker.close(timeout.map(|it| it.0))));
     workers.iter().try_for_each(|worker| close(py, worker, timeout))
 }

@@ -7,6 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use tensorlane::monitor::Escaped;
 use tracing::{
     Event, Level, Metadata, Subscriber,
     field::{Field, Visit},
@@ -65,10 +66,12 @@ impl Subscriber for Collector {
         };
         let mut line = Line::default();
         event.record(&mut line);
+        // It may hold a peer's words, and most handlers write to a terminal.
+        let line = Escaped(line.message + &line.fields).to_string();
         let mut queue = QUEUE.get().lock();
         // Half of the room is kept for warnings, which are shown by default.
         if queue.records.len() < if level < WARNING { MAX_RECORDS / 2 } else { MAX_RECORDS } {
-            queue.records.push((level, line.message + &line.fields));
+            queue.records.push((level, line));
         } else if level >= WARNING {
             queue.dropped += 1;
         }

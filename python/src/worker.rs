@@ -44,7 +44,7 @@ pub(crate) struct Worker {
 
 type Route = (String, String, bool, Option<String>, Vec<(String, String)>);
 type Stats = (String, String, u64, u64, u64, u64, u64, u64, u64, u64, u64, usize);
-type PendingKey = (String, Option<String>, String, u64, Option<usize>);
+type PendingKey = (String, Option<String>, String, u64, Option<usize>, f64);
 
 impl Worker {
     #[inline]
@@ -474,7 +474,8 @@ impl Worker {
     fn _pending(&self) -> Result<Vec<PendingKey>> {
         let row = |it: tensorlane::PendingKey| {
             let kind = format!("{:?}", it.kind).to_lowercase();
-            (kind, it.peer.map(|peer| peer.to_string()), it.name, it.step, it.nbytes)
+            let peer = it.peer.map(|peer| peer.to_string());
+            (kind, peer, it.name, it.step, it.nbytes, it.age.as_secs_f64())
         };
         Ok(self.engine.get()?.pending().into_iter().map(row).collect())
     }

@@ -9,7 +9,7 @@ array([0, 1, 2])
 
 `tensorlane.weights` keeps readers up to date with a sharded trainer. `tensorlane.torch` is a
 backend for torch.distributed, `tensorlane.ray` a transport for Ray, and `tensorlane.vllm` moves
-KV caches and weights in vLLM.
+KV caches and weights in vLLM. `tensorlane.prometheus` exports metrics.
 """
 
 from ._errors import (

@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Literal, NoReturn, Self, TypedDict, Unpack
 
@@ -92,6 +92,8 @@ class PendingKey:
     name: str
     step: int
     nbytes: int | None
+    age: float = field(default=0.0, compare=False)
+    """The seconds that it has waited. Comparisons leave it out."""
 
 
 class _WeakResolver:
