@@ -9,7 +9,7 @@ They are read when the registry is scraped, so they add nothing to a transfer.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from . import _native
 
@@ -22,6 +22,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Collector", "register"]
 
+_format_bound: Callable[[float], str] = floatToGoString
+
 
 class Collector(registry.Collector):
     """Collects from every worker of this process, past and present. It keeps none alive."""
@@ -31,7 +33,7 @@ class Collector(registry.Collector):
             if kind == "histogram":
                 histogram = core.HistogramMetricFamily(name, about, labels=labels)
                 for values, total, buckets in series:
-                    counts = [(floatToGoString(bound), count) for bound, count in buckets]
+                    counts = [(_format_bound(bound), count) for bound, count in buckets]
                     histogram.add_metric(values, counts, total)
                 yield histogram
             else:
