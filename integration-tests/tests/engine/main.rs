@@ -15,6 +15,7 @@ mod limits;
 mod many_runs;
 mod memory_cap;
 mod mock_peer;
+mod monitoring;
 mod ordering;
 mod process_wide;
 #[cfg(feature = "rdma")]

@@ -58,10 +58,14 @@ struct Channel(TcpStream, snow::TransportState);
 
 impl Channel {
     fn open(worker: &Worker) -> Self {
-        let ours = [PREAMBLE, &[0, 1]].concat();
+        Self::open_for(worker, 0)
+    }
+
+    fn open_for(worker: &Worker, purpose: u8) -> Self {
+        let ours = [PREAMBLE, &[purpose, 1]].concat();
         let mut stream = dial(worker, &[&ours]);
         let theirs = read(&mut stream, 16);
-        assert_eq!(theirs, ours);
+        assert_eq!(theirs, [PREAMBLE, &[0, 1]].concat());
         let (key, prologue) =
             (blake3::derive_key("tensorlane 1 handshake", SECRET), [ours, theirs].concat());
         let noise = snow::Builder::new("Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s".parse().unwrap());
@@ -301,4 +305,29 @@ fn a_transport_that_fails_at_the_peer_fails_with_its_status() {
     assert_eq!(channel.exchange(&[b"\x02\x09\x00\x08no cable\x00"])[0], 0);
     let error = receive.wait().unwrap_err();
     assert!(error.to_string().contains("at the peer: no cable"), "{error}");
+}
+
+#[test]
+fn an_observer_gets_a_status_in_parts_and_then_an_empty_one() {
+    let worker = tensorlane::worker("b").secret(SECRET).start().unwrap();
+    let _receive = worker.in_step(5).recv_any("k").start().unwrap();
+    let mut channel = Channel::open_for(&worker, 2);
+    let part = channel.exchange(&[&[1]]);
+    let (len, status) = split_varint(&part);
+    assert_eq!(len, varint(status.len() as u64));
+
+    let (address, process) = (worker.address().as_bytes(), varint(std::process::id().into()));
+    let identity =
+        [b"\x01b", &[address.len() as u8][..], address, &varint(worker.incarnation()), &process];
+    let after_time = |bytes| split_varint(split_varint(bytes).1).1;
+    let rest = after_time(status.strip_prefix(&*identity.concat()).unwrap());
+    // It is open, and has nine counters and no peers. One receive waits, from any peer in step 5.
+    let rest =
+        rest.strip_prefix(&*[&[0; 12][..], b"\x01\x00\x01\x00\x01k\x00\x01\x05\x00"].concat());
+    // That has no deadline and no readers, and is the only one of its kind. There are no hints.
+    assert_eq!(after_time(rest.unwrap()), [0, 0, 1, 0, 1, 0, 0]);
+
+    let mut last = [0; 32];
+    let len = channel.1.read_message(&read_message(&mut channel.0), &mut last).unwrap();
+    assert_eq!((&last[..len], channel.0.read(&mut [0]).unwrap()), (&[0][..], 0));
 }
