@@ -12,6 +12,7 @@ PAGES = [
     for page in (
         "README.md",
         "docs/first-steps.md",
+        "docs/monitoring.md",
         "docs/python.md",
         "docs/serving.md",
         "docs/weights.md",
