@@ -49,6 +49,7 @@ pub use crate::{
     },
     engine::{
         Config, Delivery, Handle, Offer, Publication, PublicationEnd, Receive, Resolver, Worker,
+        is_moving_traffic,
     },
     error::{Code, Error, Fate, Result},
     key::{Endpoint, Key},

@@ -1,8 +1,9 @@
 //! A managed tensor as a tensor.
 
-use std::{slice, thread};
+use std::{io, slice, sync::LazyLock};
 
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Runtime};
+use transport_core::is_moving_traffic;
 
 use super::{Dlpack, Managed, abi, numbers};
 use crate::{Error, RawView, Result, Tensor};
@@ -93,13 +94,15 @@ impl<M: Managed> Dlpack<M> {
 struct Imported<M: Managed>(Option<Dlpack<M>>);
 
 impl<M: Managed> Drop for Imported<M> {
-    /// A deleter may wait, as those of Python's libraries do for the interpreter's lock. On a
-    /// worker's thread that would hold up heartbeats and other transfers.
+    /// A deleter may wait, as those of Python's libraries do for the interpreter's lock. On a thread
+    /// that moves traffic, that would hold up heartbeats and other transfers.
     fn drop(&mut self) {
-        if let Ok(runtime) = Handle::try_current()
-            && matches!(thread::current().name(), Some("tensorlane" | "tensorlane-bulk"))
+        /// Only for its blocking threads, which start on demand and end when idle.
+        static DELETERS: LazyLock<io::Result<Runtime>> =
+            LazyLock::new(|| Builder::new_current_thread().thread_name("dlpack-deleter").build());
+        if is_moving_traffic()
+            && let Ok(runtime) = &*DELETERS
         {
-            // A runtime that is shutting down drops the closure, which calls the deleter too.
             let managed = self.0.take();
             runtime.spawn_blocking(move || drop(managed));
         }

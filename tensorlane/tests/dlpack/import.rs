@@ -183,3 +183,32 @@ fn a_deleter_that_blocks_does_not_stop_its_worker() {
         thread.join().unwrap();
     }
 }
+
+#[test]
+fn a_deleter_that_blocks_does_not_stop_a_caller_that_polls_the_link() {
+    // So that the waiting caller is the one to see its delivery end.
+    let spin = std::time::Duration::from_millis(300);
+    let [a, b] = ["a", "b"]
+        .map(|name| tensorlane::worker(name).settings(|it| it.spin = spin).start().unwrap());
+    a.add_peer("b", b.address()).unwrap();
+    for count in COUNTS.repeat(2) {
+        let ((open, gate), (done, delivered)) = (mpsc::channel(), mpsc::channel());
+        let (source, sent) = Array { gate: Some(gate), ..flat(count) }.versioned();
+        let sender = a.clone();
+        std::thread::spawn(move || {
+            done.send(sender.send("b", "x", source.into_tensor().unwrap()).unwrap().wait())
+        });
+        b.recv("a", "x").timeout(TIMEOUT).wait().unwrap();
+        delivered.recv_timeout(TIMEOUT).expect("the deleter holds up the caller").unwrap();
+        sent.assert_alive();
+        open.send(()).unwrap();
+        sent.last_contents();
+    }
+}
+
+#[test]
+fn the_deleter_has_run_when_the_callers_own_drop_returns() {
+    let (managed, produced) = flat(2).versioned();
+    drop(managed.into_tensor().unwrap());
+    assert_eq!(produced.deleted.try_recv(), Ok(vec![0, 1]));
+}

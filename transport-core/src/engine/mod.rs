@@ -14,6 +14,7 @@ mod lifecycle;
 mod metrics;
 mod state;
 mod status;
+mod traffic;
 mod transfer;
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
@@ -27,6 +28,7 @@ use tokio_util::task::TaskTracker;
 pub use self::{
     api::{Delivery, Handle, Offer, Publication, PublicationEnd, Receive, Worker},
     config::{Config, Resolver},
+    traffic::is_moving_traffic,
 };
 use self::{
     config::Backends,
@@ -35,6 +37,7 @@ use self::{
     metrics::Reporter,
     state::{Deferred, Outputs, SharedState, State},
     status::StatusTurn,
+    traffic::MovingTraffic,
     transfer::{Staging, UnseenValues},
 };
 use crate::{
@@ -98,6 +101,7 @@ impl Engine {
     }
 
     fn run(self: &Arc<Self>, outputs: Outputs) {
+        let _moving = MovingTraffic::begin();
         outputs.carry_out(
             |deferred| match deferred {
                 Deferred::Spawn(task, connection) => transfer::spawn(self, task, connection),

@@ -35,7 +35,7 @@ use super::{
 };
 use crate::{
     Error,
-    engine::{Engine, state::Batch},
+    engine::{Engine, state::Batch, traffic::MovingTraffic},
     park::PollMode,
     protocol::{Epoch, Journal, PeerId, ServeId, Slot, TaskId, Urgency},
     transport::{DirectLink, Link, Outgoing},
@@ -279,6 +279,7 @@ impl Connection {
         arm: bool,
         now: Option<Instant>,
     ) -> Found {
+        let _moving = MovingTraffic::begin();
         // While the task polls periodically, somebody is sure to come back for what a hurried caller leaves.
         let (mut batch, hurry) = (Batch::default(), self.poll_mode.is_periodic());
         let found = reader.read(Turn::new(engine, self, &mut batch), (arm, hurry), now);
@@ -300,6 +301,7 @@ impl Connection {
         if !self.is_writing() {
             return Wrote::All;
         }
+        let _moving = MovingTraffic::begin();
         let mut batch = Batch::default();
         let wrote = writer.write(engine, self, arm, &mut batch);
         drop(writer);
@@ -349,6 +351,7 @@ impl Connection {
 
     /// Ends a stream as soon as the read or write that is under way has returned.
     pub fn stop_stream(&self, engine: &Arc<Engine>, task: TaskId) {
+        let _moving = MovingTraffic::begin();
         let mut batch = Batch::default();
         match task {
             TaskId::Serve(id) => self.writer.lock().stop(engine, id, &mut batch),
