@@ -164,10 +164,21 @@ fn no_byte_becomes_an_invalid_bool() {
     let ends = tensor.select(&[every(3)]).unwrap();
     assert_eq!(bytes(&ends.read_span().unwrap()), [0, 1, 1, 1]);
     assert_eq!(tensor.to_vec::<u8>().unwrap(), [0, 1, 2, 255]);
-    assert_eq!(bytes(&ends.write_span().unwrap()), [0, 1, 1, 1]);
+    let odd_ones = tensor.pages(0, [3, 1, 2]).unwrap();
+    assert_eq!(bytes(&odd_ones.write_span().unwrap()), [1, 1, 1]);
     assert_eq!(bytes(&odd().unwrap().write().unwrap()), [0, 1, 1, 1]);
     let alone = odd().unwrap();
     assert_eq!(bytes(&alone.into_vec().unwrap()), [0, 1, 1, 1]);
+}
+
+#[test]
+fn borrowing_a_column_of_bools_never_changes_the_other_columns() {
+    let rows = Tensor::from_vec(&[2, 2], vec![1u8, 200, 0, 7]).unwrap();
+    let flags = rows.select(&[(..).into(), 0.into()]).unwrap().bitcast(DType::Bool).unwrap();
+    assert_eq!(flags.write_span::<bool>().err().unwrap().code(), Code::InvalidArgument);
+    assert_eq!(rows.to_vec::<u8>().unwrap(), [1, 200, 0, 7]);
+    rows.copy_from(&[9u8, 1, 0, 7]).unwrap();
+    assert_eq!(*flags.write_span::<bool>().unwrap(), [true, true, false]);
 }
 
 #[test]

@@ -211,7 +211,8 @@ impl Tensor {
     /// Like [`read_span`](Self::read_span), mutably.
     ///
     /// # Errors
-    /// Those of [`write`](Self::write), except that the tensor need not be contiguous.
+    /// Those of [`write`](Self::write), except that the tensor need not be contiguous. For `bool`s,
+    /// `InvalidArgument` if a byte between them is neither 0 nor 1.
     pub fn write_span<T: Scalar>(&self) -> Result<WriteGuard<'_, T>> {
         self.write_part(&self.span_view()?)
     }
@@ -243,8 +244,28 @@ impl Tensor {
         Landing::save_all_in(|| part.into());
         // SAFETY: `elements` checked the slice, and `Use::SliceMut` excludes all else and is only
         // given for writable memory.
-        T::make_valid(unsafe { &mut *raw });
+        self.make_valid::<T>(unsafe { &mut *raw })?;
         Ok(WriteGuard { elements: raw as *mut [T], _in_use })
+    }
+
+    /// Makes its elements in `span` valid. What lies between them may be of another dtype, and so has
+    /// to be valid as it is.
+    fn make_valid<T: Scalar>(&self, span: &mut [T::Raw]) -> Result<()> {
+        if T::all_valid(span) {
+            return Ok(());
+        }
+        let start = self.extent().start;
+        let at = |byte: usize| (byte - start) / size_of::<T>();
+        for run in self.runs(0..self.nbytes()) {
+            T::make_valid(&mut span[at(run.start)..at(run.end)]);
+        }
+        if !T::all_valid(span) {
+            let message = format!("between the elements of {self:?} is a byte other than 0 and 1");
+            return Err(
+                Error::invalid(message).with_remedy("use `copy_from`, or `bitcast` to uint8")
+            );
+        }
+        Ok(())
     }
 
     fn elements<T: Scalar>(&self) -> Result<*mut [T::Raw]> {
