@@ -24,7 +24,9 @@ impl<M: Managed> Dlpack<M> {
     pub fn into_tensor(self) -> Result<Tensor> {
         // A second buffer over the same memory would not know what the first has lent.
         if let Some(tensor) = self.exported() {
-            return Ok(tensor.clone());
+            // Its owners meanwhile were free to change the description.
+            let view = self.describe()?.tensor_in(tensor.buffer().clone())?;
+            return Ok(tensor.stream().into_iter().fold(view, Tensor::with_stream));
         }
         let (view, owner) = (self.describe()?, Imported(Some(self)));
         #[cfg(feature = "cuda")]

@@ -77,6 +77,14 @@ fn an_export_that_comes_back_shares_its_borrows_with_the_original() {
 }
 
 #[test]
+fn an_export_that_comes_back_is_the_view_that_it_then_describes() {
+    let tensor = counting(4);
+    let back = library::edit_in_place(Dlpack::new(&tensor).unwrap()).into_tensor().unwrap();
+    assert_eq!((back.shape(), back.to_vec().unwrap()), (&[2, 3][..], vec![2, 4, 6, 3, 5, 7]));
+    assert!(back.buffer().ptr_eq(tensor.buffer()));
+}
+
+#[test]
 fn a_read_only_tensor_is_flagged_and_has_no_legacy_form() {
     let array = Array { flags: abi::READ_ONLY, ..Array::new(2, &[2]) };
     let tensor = array.versioned().0.into_tensor().unwrap();

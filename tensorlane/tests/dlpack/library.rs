@@ -153,6 +153,20 @@ pub fn pass_through<M: Managed>(managed: Dlpack<M>) -> Dlpack<M> {
     unsafe { Dlpack::from_raw(raw) }
 }
 
+/// Takes an exported matrix, and hands the same one back with its description changed to the
+/// transpose of all rows but the first.
+pub fn edit_in_place(managed: Dlpack) -> Dlpack {
+    let raw = managed.into_raw();
+    // SAFETY: it is ours, has two axes, and then describes some of the elements that it did.
+    unsafe {
+        let tensor = &mut (*raw.as_ptr()).dl_tensor;
+        *tensor.shape -= 1;
+        tensor.byte_offset += 4 * *tensor.strides as u64;
+        [tensor.shape, tensor.strides].into_iter().for_each(|list| list.swap(list.add(1)));
+        Dlpack::from_raw(raw)
+    }
+}
+
 /// A tensor on a device that nothing here can reach.
 pub fn on_device(device: &str) -> tensorlane::Tensor {
     let device = device.parse().unwrap();
