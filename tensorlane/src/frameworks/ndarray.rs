@@ -1,8 +1,8 @@
 //! Tensors to and from ndarray.
 
 use ndarray::{
-    ArcArray, Array, Array1, ArrayView, ArrayViewMut, Axis, Dimension, ShapeBuilder, ShapeError,
-    StrideShape,
+    ArcArray, Array, Array1, ArrayView, ArrayViewMut, Axis, Dimension, ErrorKind, ShapeBuilder,
+    ShapeError, StrideShape,
 };
 
 use crate::{DeviceId, Error, RawView, ReadGuard, Result, Scalar, Tensor, WriteGuard};
@@ -200,15 +200,22 @@ fn shape_of<T: Scalar, D: Dimension>(tensor: &Tensor) -> Result<StrideShape<D>> 
 }
 
 fn with_strides<D: Dimension>(dim: D, strides: &[isize]) -> StrideShape<D> {
-    // ndarray keeps a negative stride in a `usize`.
+    // ndarray keeps a negative stride in a `usize`. That of a single row may be anything, and even
+    // one whose magnitude ndarray cannot take.
     let mut cast = dim.clone();
-    cast.slice_mut().iter_mut().zip(strides).for_each(|(to, &stride)| *to = stride as usize);
+    for (len, &stride) in cast.slice_mut().iter_mut().zip(strides) {
+        *len = if *len == 1 { 0 } else { stride as usize };
+    }
     dim.strides(cast)
 }
 
 fn refusal(tensor: &Tensor) -> impl Fn(ShapeError) -> Error + use<> {
     let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
     move |cause| {
+        let cause = match cause.kind() {
+            ErrorKind::Unsupported => "its strides may give an element twice".to_owned(),
+            _ => cause.to_string(),
+        };
         Error::invalid(format!("ndarray cannot take this view of {dtype}{shape:?}: {cause}"))
     }
 }

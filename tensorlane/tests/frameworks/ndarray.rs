@@ -125,10 +125,19 @@ fn a_broadcast_is_read_and_copied_but_never_lent_mutably() {
     let buffer = tensorlane::Buffer::from_vec(vec![1, 2]);
     let rows = Tensor::strided(buffer, DType::I32, &[2, 2], Some(&[0, 1]), 0).unwrap();
     assert_eq!(rows.read_ndarray::<i32, Ix2>().unwrap().view(), array![[1, 2], [1, 2]]);
-    assert_eq!(rows.write_ndarray::<i32, Ix2>().err().unwrap().code(), Code::InvalidArgument);
+    let error = rows.write_ndarray::<i32, Ix2>().err().unwrap();
+    assert!(error.code() == Code::InvalidArgument && error.message().contains("twice"), "{error}");
     let mut owned: Array2<i32> = rows.into_ndarray().unwrap();
     owned[[0, 0]] = 7;
     assert_eq!(owned, array![[7, 2], [1, 2]]);
+}
+
+#[test]
+fn the_stride_of_a_single_row_does_not_matter() {
+    let buffer = tensorlane::Buffer::from_vec(vec![1, 2, 3]);
+    let row = Tensor::strided(buffer, DType::I32, &[1, 2], Some(&[isize::MIN, 2]), 0).unwrap();
+    assert_eq!(row.write_ndarray::<i32, Ix2>().unwrap().view_mut(), array![[1, 3]]);
+    assert_eq!(row.into_ndarray::<i32, Ix2>().unwrap(), array![[1, 3]]);
 }
 
 #[test]
