@@ -22,7 +22,7 @@ use super::{
 
 const REDRAW: Duration = Duration::from_millis(100);
 /// How often the new files that are whole get their names.
-const COMMIT: Duration = Duration::from_millis(500);
+const COMMIT: Duration = Duration::from_millis(100);
 /// The characters of a name that the bar has room for.
 const NAME_WIDTH: usize = 28;
 

@@ -155,11 +155,11 @@ pub(super) fn split(path: &Path) -> (&Path, &OsStr) {
 
 /// Where a file is until it is whole: beside its place, under a name that is never too long.
 pub(super) fn partial_of(path: &Path) -> PathBuf {
-    let digest = digest_of(split(path).1.as_bytes());
-    path.with_file_name(format!("{}{digest:032x}{}", PARTIAL.0, PARTIAL.1))
+    let digest = digest_of(split(path).1.as_bytes()) as u64;
+    path.with_file_name(format!("{}{digest:016x}{}", PARTIAL.0, PARTIAL.1))
 }
 
 pub(super) fn is_partial(name: &OsStr) -> bool {
     let digest = name.to_str().and_then(|it| it.strip_prefix(PARTIAL.0)?.strip_suffix(PARTIAL.1));
-    digest.is_some_and(|it| it.len() == 32)
+    digest.is_some_and(|it| it.len() == 16)
 }

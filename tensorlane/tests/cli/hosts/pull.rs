@@ -97,7 +97,7 @@ fn a_full_disk_fails_a_pull_which_loses_nothing_and_resumes_once_there_is_room()
     assert_fails(&run(&mut pull(&server)), 1, &["No space left", "16.78 MB", "8.39 MB free"]);
     assert_eq!(copy().len(), 0);
     // As a pull of another version has left it.
-    host.shell(&format!("head -c 8M /dev/zero >/dev/shm/to/.tensorlane-{:032}.part", 0));
+    host.shell(&format!("head -c 8M /dev/zero >/dev/shm/to/.tensorlane-{:016}.part", 0));
     resize(17);
     moved(&mut pull(&server));
     let old = copy();

@@ -62,7 +62,7 @@ fn pull_listed(
 fn a_listing_that_could_lead_outside_is_refused_before_anything_is_made() {
     let folders = Folders::new();
     let (to, absolute) = (&folders.to, folders.root.path().join("outside"));
-    let (long, partial) = ("n".repeat(256), format!(".tensorlane-{}.part", "0".repeat(32)));
+    let (long, partial) = ("n".repeat(256), format!(".tensorlane-{}.part", "0".repeat(16)));
     let refused = |output: Output, cause| {
         assert_fails(&output, 1, &[cause]);
         assert!(!output.stderr.contains(&0x1b));

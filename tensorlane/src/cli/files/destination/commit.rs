@@ -31,8 +31,8 @@ impl Destination {
         let files = std::mem::take(&mut *self.new.lock());
         self.failure.check()?;
         let committed = self.sync(&files).and_then(|()| {
-            files.iter().try_for_each(|&file| self.check_before(file))?;
-            files.iter().try_for_each(|&file| self.rename(self.listed(file)))
+            let commit = |&file: &usize| self.check_before(file).and_then(|()| self.rename(self.listed(file)));
+            files.iter().try_for_each(commit)
         });
         committed.map_err(|error| self.failure.set(error))
     }
@@ -48,13 +48,13 @@ impl Destination {
         let links = links.collect::<Result<Vec<_>>>()?;
         replaced.iter().chain(&kept).try_for_each(|&file| self.check_before(file))?;
 
-        let replaced = replaced.iter().map(|&file| self.listed(file));
-        replaced.chain(links).try_for_each(|listed| self.rename(listed))?;
+        let names = replaced.iter().map(|&file| self.listed(file));
+        names.chain(links).try_for_each(|listed| self.rename(listed))?;
         for &file in kept.iter().filter(|&&file| self.found[file].partial.is_some()) {
             let _ = self.folder.remove(&partial_of(self.listed(file)));
         }
         self.sync_folders();
-        (0..self.found.len()).try_for_each(|file| self.check_after(file))
+        replaced.iter().chain(&kept).try_for_each(|&file| self.check_after(file))
     }
 
     fn written(&self, file: usize) -> Option<Stamp> {
@@ -76,7 +76,7 @@ impl Destination {
         is_right.then_some(()).ok_or_else(|| self.disturbed(listed))
     }
 
-    /// It also finds two names that this file system takes for one.
+    /// It finds two names that this file system takes for one.
     fn check_after(&self, file: usize) -> Result<()> {
         match (self.written(file).or(self.found[file].old), self.stamp(self.listed(file))) {
             (Some(expected), Some(now)) if expected.is_renamed_as(&now) => Ok(()),
