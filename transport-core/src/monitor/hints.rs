@@ -104,7 +104,7 @@ fn name_difference(a: &str, b: &str) -> Option<Difference> {
 }
 
 impl Anchor<'_> {
-    /// `None` unless they nearly match. A typo counts only if it is all that differs.
+    /// `None` unless they match, or nearly. A typo counts only if it is all that differs.
     fn rank(&self, row: &Waiting, folded: &[char]) -> Option<Rank> {
         let others = other_differences(self.row, row).count();
         if self.folded != folded {
@@ -112,7 +112,7 @@ impl Anchor<'_> {
         }
         let count = others + usize::from(self.row.name != row.name);
         let steps = self.row.step.zip(row.step).map_or(0, |(a, b)| a.abs_diff(b));
-        (count > 0).then_some((false, count, steps))
+        Some((false, count, steps))
     }
 }
 
@@ -161,7 +161,7 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    /// The nearest row of each anchor that has one.
+    /// The nearest row of each anchor that has one. If that matches, it has no differences.
     pub fn into_hints(self) -> Vec<Hint> {
         let hint = |Anchor { row, best, .. }: Anchor<'_>| {
             let (wanted, found) = match (row.kind, row.clone(), best?.1) {
@@ -177,10 +177,15 @@ impl<'a> Matcher<'a> {
     }
 }
 
-/// Keeps the first hint for each receive or fetch.
+/// Keeps the first hint for each receive or fetch. A receive and a value that match get none: they
+/// only wait behind an earlier transfer on their key.
 pub fn merge_hints(hints: &[Hint]) -> Vec<Hint> {
+    let matches = hints.iter().filter(|it| it.differences.is_empty());
+    let matched: HashSet<_> = matches.flat_map(|it| [it.wanted.key(), it.found.key()]).collect();
+    let is_unmatched = |row: &Waiting| !matched.contains(&row.key());
+    let open = hints.iter().filter(|it| is_unmatched(&it.wanted) && is_unmatched(&it.found));
     let mut keys = HashSet::new();
-    hints.iter().filter(|hint| keys.insert(hint.wanted.key())).cloned().collect()
+    open.filter(|hint| keys.insert(hint.wanted.key())).cloned().collect()
 }
 
 #[cfg(test)]
@@ -207,7 +212,7 @@ mod tests {
     fn hints(anchor: &Waiting, others: &[Waiting]) -> Vec<Hint> {
         let mut matcher = Matcher::new([anchor]);
         others.iter().for_each(|it| matcher.offer(it));
-        matcher.into_hints()
+        merge_hints(&matcher.into_hints())
     }
 
     /// Whichever of the two is the anchor.
@@ -278,6 +283,19 @@ mod tests {
         let values = [("kv/1", 5), ("kv/2", 1), ("kv/2", 4), ("kv/2", 9)]
             .map(|(name, step)| row(Kind::Unclaimed, "a", name, step));
         assert_eq!(hints(&row(Kind::Recv, "a", "kv/2", 5), &values)[0].found, values[2]);
+    }
+
+    #[test]
+    fn a_receive_and_a_value_that_match_get_no_hint_from_the_keys_beside_them() {
+        let receives = ["kv/1", "kv/2", "kv/3", "mask"].map(|it| row(Kind::Recv, "a", it, 0));
+        let values = ["kv/2", "kv/1", "kv/44", "Mask"].map(|it| row(Kind::Unclaimed, "a", it, 0));
+        let both = [(&receives, &values), (&values, &receives)].map(|(anchors, others)| {
+            let mut matcher = Matcher::new(anchors);
+            others.iter().for_each(|it| matcher.offer(it));
+            matcher.into_hints()
+        });
+        let hints = merge_hints(&both.concat());
+        assert_eq!(Vec::from_iter(hints.iter().map(|it| &*it.wanted.name)), ["mask"]);
     }
 
     #[test]
