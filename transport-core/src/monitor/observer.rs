@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::{
     runtime::{Builder, Runtime},
+    task::yield_now,
     time::timeout,
 };
 
@@ -90,6 +91,41 @@ async fn exchange(channel: &mut Channel, query: Query) -> Result<Status> {
 pub async fn answer(channel: &mut Channel, status: bytes::Bytes) -> Result<()> {
     for part in status.chunks(PART_BYTES) {
         channel.send(&status.slice_ref(part)).await?;
+        // A socket takes megabytes without a wait, and this thread has heartbeats to send.
+        yield_now().await;
     }
     channel.send(&bytes::Bytes::new()).await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{future::poll_fn, pin::pin};
+
+    use tokio::net::{TcpListener, TcpStream};
+
+    use super::*;
+    use crate::net::Caller;
+
+    #[tokio::test]
+    async fn other_tasks_get_a_turn_after_each_part_of_an_answer() {
+        const PARTS: usize = 8;
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (observer, caller) = tokio::join!(
+            Channel::dial(stream, Admission::SameUser, Purpose::Status),
+            Channel::accept(listener.accept().await.unwrap().0, Admission::SameUser),
+        );
+        let Ok(Caller::Observer(mut channel)) = caller else { panic!("it is no observer") };
+        let mut observer = observer.unwrap();
+        tokio::spawn(async move { while observer.recv::<&[u8]>().await.is_ok() {} });
+
+        let mut answering = pin!(answer(&mut channel, vec![0; PARTS * PART_BYTES].into()));
+        let mut turns = 0;
+        let counted = poll_fn(|cx| {
+            turns += 1;
+            answering.as_mut().poll(cx)
+        });
+        counted.await.unwrap();
+        assert!(turns > PARTS, "{turns}");
+    }
 }
