@@ -324,6 +324,15 @@ fn names_stay_text_and_json_holds_them_exactly() {
     assert_eq!(serde_json::from_str::<Value>(&line).unwrap()["waiting"][1]["name"], HOSTILE);
 }
 
+#[test]
+fn a_character_that_cannot_be_seen_is_spelled_out_and_json_keeps_it() {
+    const NAME: &str = "kv\u{ad}\u{3164}\u{e0041}";
+    let watched = worker("watched").start().unwrap();
+    let _receive = watched.recv_any(NAME).start().unwrap();
+    assert_line(&text(&watched, &[]), &[r#""kv\u00ad\u3164\udb40\udc41""#]);
+    assert_eq!(status(&watched)["waiting"][0]["name"], NAME);
+}
+
 /// Stands in for `shm`, and fails in words that a terminal would act on.
 struct Rude;
 

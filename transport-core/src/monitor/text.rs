@@ -11,7 +11,10 @@ fn needs_escape(it: char) -> bool {
     // The two joiners are left alone, since several scripts and emoji need them.
     let is_invisible =
         matches!(it, '\u{200b}' | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffb}');
-    it.is_control() || matches!(it, '\u{2028}' | '\u{2029}') || is_bidi || is_invisible
+    // The soft hyphen, blank fillers and tags, which can spell out a whole text unseen.
+    let is_blank = matches!(it, '\u{ad}' | '\u{34f}' | '\u{180e}' | '\u{e0000}'..='\u{e007f}')
+        || matches!(it, '\u{115f}' | '\u{1160}' | '\u{3164}' | '\u{ffa0}');
+    it.is_control() || matches!(it, '\u{2028}' | '\u{2029}') || is_bidi || is_invisible || is_blank
 }
 
 impl<T: Display> Display for Escaped<T> {
@@ -20,7 +23,9 @@ impl<T: Display> Display for Escaped<T> {
             '\n' => f.write_str("\\n"),
             '\r' => f.write_str("\\r"),
             '\t' => f.write_str("\\t"),
-            _ if needs_escape(it) => write!(f, "\\u{:04x}", u32::from(it)),
+            _ if needs_escape(it) => {
+                it.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(f, "\\u{unit:04x}"))
+            }
             _ => f.write_char(it),
         })
     }
