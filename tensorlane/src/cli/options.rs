@@ -32,7 +32,7 @@ pub(super) struct Options {
     /// Listen beyond loopback with no secret, so that anyone may connect
     #[arg(long, global = true)]
     pub(super) insecure: bool,
-    /// How long to wait for a peer that is not up yet [default: 30; doctor: 3]
+    /// How long to wait for a peer that is not up yet [default: 30; doctor: 3; status: 0]
     #[arg(long, value_name = "SECONDS", global = true, value_parser = seconds)]
     pub(super) connect_limit: Option<Duration>,
     /// Log more: connections, and with -vv every attempt
