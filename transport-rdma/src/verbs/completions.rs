@@ -9,14 +9,18 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use rdma_sys::{
-    ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR},
-    *,
-};
 use tokio::io::{Interest, unix::AsyncFd};
 use transport_core::{Error, Result};
 
-use super::{Nic, done, made};
+use super::{
+    Nic, done,
+    inline::{ibv_poll_cq, ibv_req_notify_cq},
+    made,
+    sys::{
+        ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR},
+        *,
+    },
+};
 
 pub(crate) struct CompletionQueue {
     pub(super) queue: NonNull<ibv_cq>,
@@ -87,7 +91,7 @@ impl CompletionQueue {
                 len: if has_immediate { taken.byte_len as usize } else { 0 },
                 immediate: match has_immediate {
                     // SAFETY: the flag says that this field is the valid one.
-                    true => u32::from_be(unsafe { taken.imm_data_invalidated_rkey_union.imm_data }),
+                    true => u32::from_be(unsafe { taken.__bindgen_anon_1.imm_data }),
                     false => 0,
                 },
             })?;

@@ -9,13 +9,17 @@ use std::{
     sync::Arc,
 };
 
-use rdma_sys::*;
-
-use super::{Nic, Request, Segment, made};
+use super::{
+    Nic, Request, Segment,
+    inline::{ibv_alloc_mw, ibv_dealloc_mw},
+    made,
+    request::Binding,
+    sys::*,
+};
 
 /// Lets the card reorder its writes to memory, without which PCIe holds a fast one back. Only
 /// completions tell us that bytes have come, so no order is relied on.
-const RELAXED_ORDERING: u32 = 1 << 20;
+const RELAXED_ORDERING: u32 = ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
 
 /// What a [`MemoryRegion`] allows. None lets a peer write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,10 +125,9 @@ impl Window {
     pub(crate) const MAX_LEN: usize = 1 << 30;
 
     pub(crate) fn new(nic: &Arc<Nic>) -> io::Result<Self> {
-        // SAFETY: the domain is open, and what comes back is null or a window.
+        // SAFETY: the domain is open, and what comes back is a window.
         unsafe {
-            let window = ibv_alloc_mw(nic.domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
-            let window = made(window.unwrap_or(std::ptr::null_mut()))?;
+            let window = ibv_alloc_mw(nic.domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2)?;
             Ok(Self { window, key: window.as_ref().rkey, _nic: nic.clone() })
         }
     }
@@ -149,7 +152,7 @@ impl Window {
             length: addresses.len() as u64,
             mw_access_flags: access.0,
         };
-        (Request::bind(bind_mw_t { mw: self.window.as_ptr(), rkey: self.key, bind_info }), self.key)
+        (Request::bind(Binding { mw: self.window.as_ptr(), rkey: self.key, bind_info }), self.key)
     }
 
     /// The request that ends its binding.

@@ -1,13 +1,15 @@
 //! Owning types over libibverbs. Each holds what it was made from, so teardown orders itself.
 //!
-//! `rdma-sys` gives the types and the inline fast paths. The exported functions are looked up at
-//! run time, so a program with this transport also starts where the library is missing.
+//! The types are committed in `sys`, and the exported functions are looked up at run time. So a
+//! program with this transport builds without the headers, and starts without the library.
 
 mod completions;
+mod inline;
 mod memory;
 mod nic;
 mod queue_pair;
 mod request;
+mod sys;
 
 use std::{
     ffi::{c_char, c_int, c_uint, c_void},
@@ -18,11 +20,11 @@ use std::{
 
 use libloading::Library;
 use parking_lot::Mutex;
-use rdma_sys::*;
 use transport_core::{Code, Error, Result};
 
 #[cfg(test)]
 pub(crate) use self::nic::Partition;
+use self::sys::*;
 pub(crate) use self::{
     completions::CompletionQueue,
     memory::{Access, MemoryRegion, Window},

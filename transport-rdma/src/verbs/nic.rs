@@ -2,11 +2,16 @@
 
 use std::{ffi::CStr, io, mem::zeroed, net::Ipv6Addr, ptr::NonNull, sync::atomic::AtomicU32};
 
-use rdma_sys::*;
 use serde::{Deserialize, Serialize};
 use transport_core::{Code, Error, Result};
 
-use super::{Verbs, done, made, verbs};
+use super::{
+    Verbs, done,
+    inline::{ibv_alloc_mw, ibv_dealloc_mw},
+    made,
+    sys::*,
+    verbs,
+};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
@@ -109,7 +114,7 @@ impl Nic {
             let domain = made((verbs.ibv_alloc_pd)(context.0.as_ptr()))?;
             // Some providers lack the windows that their kernel drivers report.
             let window = ibv_alloc_mw(domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
-            let has_windows = window.is_some_and(|it| !it.is_null() && ibv_dealloc_mw(it) == 0);
+            let has_windows = window.is_ok_and(|it| ibv_dealloc_mw(it.as_ptr()) == 0);
             let is_iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
             Ok(Self {
                 name: name.to_owned(),

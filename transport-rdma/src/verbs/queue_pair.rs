@@ -7,11 +7,15 @@ use std::{
     sync::Arc,
 };
 
-use rdma_sys::{ibv_qp_attr_mask as Mask, *};
 use serde::{Deserialize, Serialize};
 use transport_core::{Code, Error, Result, transport::Direction};
 
-use super::{CompletionQueue, Gid, Nic, Request, Segment, done, is_lasting, made};
+use super::{
+    CompletionQueue, Gid, Nic, Request, Segment, done,
+    inline::{ibv_post_recv, ibv_post_send},
+    is_lasting, made,
+    sys::{ibv_qp_attr_mask as Mask, *},
+};
 
 /// **Dropping it is the fence**: afterwards the card touches no memory on its behalf.
 pub(crate) struct QueuePair {
@@ -222,7 +226,7 @@ impl QueuePair {
             // SAFETY: the opcode says which field is set, and the window lives. Providers name it
             // by this key in the next bind, but leave it to us to keep that current.
             unsafe {
-                let binding = bind.raw.bind_mw_tso_union.bind_mw;
+                let binding = bind.raw.__bindgen_anon_2.bind_mw;
                 (*binding.mw).rkey = binding.rkey;
             }
         }

@@ -1,9 +1,14 @@
 //! Work requests for a send queue.
 
-use rdma_sys::{ibv_send_flags as Flags, ibv_wr_opcode::*, *};
 use smallvec::SmallVec;
 
+use super::sys::{ibv_send_flags as Flags, ibv_wr_opcode::*, *};
+
 pub(crate) type Segment = ibv_sge;
+
+// The header gives these no names.
+pub(super) type Binding = ibv_send_wr__bindgen_ty_4__bindgen_ty_1;
+type Remote = ibv_send_wr__bindgen_ty_2__bindgen_ty_1;
 
 pub(crate) struct Request {
     pub(super) raw: ibv_send_wr,
@@ -23,7 +28,7 @@ impl Request {
     /// A WRITE to the peer's memory or a READ from it, to which segments are then added.
     pub(crate) fn transfer(writes: bool, remote_addr: u64, rkey: u32) -> Self {
         let mut request = Self::new(if writes { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ });
-        request.raw.wr.rdma = rdma_t { remote_addr, rkey };
+        request.raw.wr.rdma = Remote { remote_addr, rkey };
         request
     }
 
@@ -34,15 +39,15 @@ impl Request {
         request
     }
 
-    pub(super) fn bind(binding: bind_mw_t) -> Self {
+    pub(super) fn bind(binding: Binding) -> Self {
         let mut request = Self::new(IBV_WR_BIND_MW);
-        request.raw.bind_mw_tso_union.bind_mw = binding;
+        request.raw.__bindgen_anon_2.bind_mw = binding;
         request
     }
 
     pub(super) fn invalidate(key: u32) -> Self {
         let mut request = Self::new(IBV_WR_LOCAL_INV);
-        request.raw.imm_data_invalidated_rkey_union.invalidated_rkey = key;
+        request.raw.__bindgen_anon_1.invalidate_rkey = key;
         request
     }
 
@@ -51,7 +56,7 @@ impl Request {
         if self.raw.opcode == IBV_WR_RDMA_WRITE {
             self.raw.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
         }
-        self.raw.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+        self.raw.__bindgen_anon_1.imm_data = immediate.to_be();
         self.raw.send_flags |= Flags::IBV_SEND_SOLICITED.0;
     }
 

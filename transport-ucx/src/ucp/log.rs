@@ -19,20 +19,18 @@ static WANTED: LazyLock<bool> = LazyLock::new(|| {
     ["UCX_LOG_LEVEL", "UCX_LOG_FILE"].iter().any(|name| std::env::var_os(name).is_some())
 });
 
-/// On x86-64, AArch64 and POWER alike, a `va_list` argument is passed as one pointer.
-type Arguments = *mut c_void;
-
 unsafe extern "C" {
-    fn vsnprintf(to: *mut c_char, len: usize, format: *const c_char, arguments: Arguments)
-    -> c_int;
+    fn vsnprintf(
+        to: *mut c_char,
+        len: usize,
+        format: *const c_char,
+        arguments: sys::va_list,
+    ) -> c_int;
 }
 
 pub(super) fn install(ucp: &sys::Ucp) {
-    // SAFETY: `handle` has the signature of a log handler, but for the spelling of `va_list`.
-    unsafe {
-        let handler = std::mem::transmute::<*const (), sys::ucs_log_func_t>(handle as *const ());
-        ucp.ucs_log_push_handler(handler);
-    }
+    // SAFETY: `handle` may be called on any thread, for as long as the process lives.
+    unsafe { ucp.ucs_log_push_handler(Some(handle)) };
 }
 
 /// Runs `call`, and passes what UCX logs to `tracing` at the debug level. Failures are also
@@ -58,7 +56,7 @@ unsafe extern "C" fn handle(
     level: sys::ucs_log_level_t,
     _component: *const c_void,
     format: *const c_char,
-    arguments: Arguments,
+    arguments: sys::va_list,
 ) -> sys::ucs_log_func_rc_t {
     if !IN_OUR_CALL.get() || !(sys::UCS_LOG_LEVEL_ERROR..=sys::UCS_LOG_LEVEL_WARN).contains(&level)
     {
