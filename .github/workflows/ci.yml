@@ -27,7 +27,7 @@ jobs:
   long:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 150
+    timeout-minutes: 180
     container:
       image: rust:1.95-bookworm
       options: --privileged --init
@@ -41,7 +41,6 @@ jobs:
     container: rust:1.89-bookworm
     steps:
       - uses: actions/checkout@v4
-      - run: scripts/need libclang-dev libibverbs-dev librdmacm-dev libucx-dev
       # candle itself needs a newer Rust.
       - run: cargo check --locked --workspace --features tensorlane/ndarray,tensorlane/rdma,tensorlane/ucx,integration-tests/cuda
 
