@@ -1,6 +1,7 @@
-"""Checks an installation in an environment that has nothing else. Run by scripts/test-python.
+"""Checks an installation in an environment that has nothing else.
 
-With the argument `bare`, the machine must lack libibverbs and UCX.
+scripts/test-python and scripts/test-wheel run it. With the argument `bare`, the machine must lack
+libibverbs and UCX.
 """
 
 import importlib.metadata
