@@ -31,7 +31,9 @@ impl Destination {
         let files = std::mem::take(&mut *self.new.lock());
         self.failure.check()?;
         let committed = self.sync(&files).and_then(|()| {
-            let commit = |&file: &usize| self.check_before(file).and_then(|()| self.rename(self.listed(file)));
+            let commit = |&file: &usize| {
+                self.check_before(file).and_then(|()| self.rename(self.listed(file)))
+            };
             files.iter().try_for_each(commit)
         });
         committed.map_err(|error| self.failure.set(error))

@@ -5,6 +5,7 @@
 
 mod commit;
 mod folder;
+mod page_cache;
 mod partial;
 mod survey;
 
@@ -12,19 +13,26 @@ use std::{
     collections::{BTreeMap, HashSet},
     fs::File,
     io,
+    num::NonZero,
     os::unix::fs::FileExt,
     path::Path,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
+use rustix::fs::Advice;
 use tensorlane::{
     Code, Error, Result,
     transport::FirstError,
     weights::broadcast::{Chunks, Replica},
 };
 
-use self::{folder::Folder, partial::Partial, survey::Found};
+use self::{
+    folder::Folder,
+    page_cache::{PageCache, processor_time},
+    partial::{Partial, WRITE_BACK},
+    survey::Found,
+};
 use super::{
     Listing,
     chunking::{Chunking, Piece},
@@ -41,6 +49,7 @@ pub(in crate::cli) struct Destination {
     filling: Vec<Mutex<Filling>>,
     /// The files that are whole under their hidden names, and have nothing to replace.
     new: Mutex<Vec<usize>>,
+    pages: Mutex<PageCache>,
     latest: AtomicUsize,
     failure: FirstError,
 }
@@ -86,8 +95,8 @@ impl Destination {
             let (missing, in_old) = (chunking.pieces_in(file), BTreeMap::new());
             Mutex::new(Filling { missing, partial: None, in_old, written: None })
         });
-        let (filling, (new, latest, failure)) = (filling.collect(), Default::default());
-        Ok(Self { folder, listing, chunking, found, filling, new, latest, failure })
+        let (filling, (new, pages, latest, failure)) = (filling.collect(), Default::default());
+        Ok(Self { folder, listing, chunking, found, filling, new, pages, latest, failure })
     }
 
     /// The file that the latest chunk was in.
@@ -108,10 +117,13 @@ impl Destination {
             .or(has_it(old).then_some(Place::Old))
     }
 
+    fn open(&self, file: usize, place: Place) -> io::Result<File> {
+        let path = self.folder.path(self.listed(file));
+        File::open(if place == Place::Partial { partial_of(&path) } else { path })
+    }
+
     fn read_piece(&self, piece: &Piece, place: Place, into: &mut [u8]) -> io::Result<()> {
-        let path = self.folder.path(self.listed(piece.file));
-        let path = if place == Place::Partial { partial_of(&path) } else { path };
-        File::open(path)?.read_exact_at(into, piece.offset)
+        self.open(piece.file, place)?.read_exact_at(into, piece.offset)
     }
 
     /// Whether a small file has come only because another in its chunk differs.
@@ -134,7 +146,7 @@ impl Destination {
                 closed => closed.insert(Partial::open(&self.folder, entry, found)?),
             };
             if place != Some(Place::Partial) {
-                let written = partial.write(bytes, piece.offset);
+                let written = self.write(partial, piece, bytes);
                 written.map_err(|cause| self.folder.cannot_write(entry.path(), cause))?;
             }
         }
@@ -151,6 +163,22 @@ impl Destination {
         Ok(())
     }
 
+    fn write(&self, partial: &Partial, piece: &Piece, bytes: &[u8]) -> io::Result<()> {
+        if bytes.len() < WRITE_BACK {
+            return partial.write(bytes, piece.offset);
+        }
+        let began = processor_time();
+        partial.write(bytes, piece.offset)?;
+        let unwanted = self.pages.lock().note(piece, processor_time() - began);
+        for Piece { file, offset, within } in unwanted {
+            // It drops only what is on the disk by now.
+            let open = self.open(file, Place::Partial).or_else(|_| self.open(file, Place::Old));
+            let len = NonZero::new(within.len() as u64);
+            let _ = open.map(|it| rustix::fs::fadvise(it, offset, len, Advice::DontNeed));
+        }
+        Ok(())
+    }
+
     fn copy_from_old(
         &self,
         file: usize,
@@ -159,7 +187,7 @@ impl Destination {
     ) -> Result<()> {
         let Some(&longest) = pieces.values().max() else { return Ok(()) };
         let (listed, mut buffer) = (self.listed(file), vec![0; longest]);
-        let old = File::open(self.folder.path(listed)).map_err(|_| self.disturbed(listed))?;
+        let old = self.open(file, Place::Old).map_err(|_| self.disturbed(listed))?;
         let copied = pieces.iter().try_for_each(|(&offset, &len)| {
             old.read_exact_at(&mut buffer[..len], offset)?;
             to.write(&buffer[..len], offset)

@@ -22,7 +22,7 @@ use super::{
 use crate::cli::output::Replaced;
 
 /// A write of this size is sent on to the disk at once, so that the disk works while the network does.
-const WRITE_BACK: usize = 256 << 10;
+pub(super) const WRITE_BACK: usize = 64 << 10;
 
 /// It is locked while it is open.
 pub(super) struct Partial(File);
