@@ -38,7 +38,7 @@ pub(super) struct Chunking {
 
 impl Chunking {
     pub(super) fn new(listing: &Listing) -> Self {
-        let size = (listing.bytes() / FRACTION).clamp(MIN_CHUNK, MAX_CHUNK).next_power_of_two();
+        let size = 1 << (listing.bytes() / FRACTION).clamp(MIN_CHUNK, MAX_CHUNK).ilog2();
         let lens = Vec::from_iter(listing.files.iter().map(|it| it.value));
         let mut chunking = Self { size, lens, groups: Vec::new(), count: 0 };
         let mut shared = None;

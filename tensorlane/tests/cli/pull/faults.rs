@@ -137,6 +137,18 @@ fn a_source_that_changes_fails_the_pull_by_name_and_costs_no_old_file() {
 }
 
 #[test]
+fn a_name_in_the_servers_error_stays_text() {
+    let folders = Folders::new();
+    let server = serve(&folders.from);
+    write(folders.from.join("a\x1b[2J\nb"), "");
+    assert_fails(
+        &run(&mut pull(&server.address, &folders.to)),
+        1,
+        &["a\\u001b[2J\\u000ab was added"],
+    );
+}
+
+#[test]
 fn a_second_pull_to_the_same_place_is_refused_and_spoils_nothing() {
     let folders = Folders::with_model(LEN);
     let shard = folders.from.join("model-2.safetensors");

@@ -14,8 +14,9 @@ use super::super::chunking::Piece;
 const DEAR: Duration = Duration::from_nanos(1);
 /// Pages are given back once this many bytes in a row have been dear.
 const PATIENCE: usize = 4 << 20;
-/// So many bytes stay, which gives the disk and the next relay the time to take them.
-const LAG: usize = 16 << 20;
+/// At least so many bytes and pieces stay, which gives the disk and the next relay time to take them.
+const LAG: usize = 8 << 20;
+const LAG_PIECES: usize = 8;
 
 #[derive(Default)]
 pub(super) struct PageCache {
@@ -36,6 +37,7 @@ impl PageCache {
         self.bytes += len;
         let mut old = Vec::new();
         while self.bytes > LAG
+            && self.recent.len() > LAG_PIECES
             && let Some(oldest) = self.recent.pop_front()
         {
             self.bytes -= oldest.within.len();
@@ -71,6 +73,6 @@ mod tests {
 
     #[test]
     fn all_but_the_latest_pages_go_once_fresh_ones_have_been_dear() {
-        assert_eq!(given_back(|it| (20..24).contains(&it)), Vec::from_iter(7..24));
+        assert_eq!(given_back(|it| (20..24).contains(&it)), Vec::from_iter(15..32));
     }
 }
