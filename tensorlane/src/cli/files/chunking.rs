@@ -9,8 +9,7 @@ use super::Listing;
 const FRACTION: u64 = 256;
 const MIN_CHUNK: u64 = 128 << 10;
 const MAX_CHUNK: u64 = 4 << 20;
-/// Files up to this length share chunks, with so many in one.
-const SMALL: u64 = 64 << 10;
+/// Files share a chunk where they fit, since each chunk costs several messages. At most so many do.
 const MAX_SHARING: usize = 256;
 
 /// The part of a chunk that is in one file.
@@ -38,7 +37,7 @@ pub(super) struct Chunking {
 
 impl Chunking {
     pub(super) fn new(listing: &Listing) -> Self {
-        let size = 1 << (listing.bytes() / FRACTION).clamp(MIN_CHUNK, MAX_CHUNK).ilog2();
+        let size = (listing.bytes() / FRACTION).clamp(MIN_CHUNK, MAX_CHUNK).next_power_of_two();
         let lens = Vec::from_iter(listing.files.iter().map(|it| it.value));
         let mut chunking = Self { size, lens, groups: Vec::new(), count: 0 };
         let mut shared = None;
@@ -46,14 +45,14 @@ impl Chunking {
             let len = entry.value;
             match (chunking.groups.last_mut(), &mut shared) {
                 (Some((_, files)), Some(bytes))
-                    if len <= SMALL && *bytes + len <= size && files.len() < MAX_SHARING =>
+                    if *bytes + len <= size && files.len() < MAX_SHARING =>
                 {
                     (files.end, *bytes) = (file + 1, *bytes + len);
                 }
                 _ => {
                     chunking.groups.push((chunking.count, file..file + 1));
                     chunking.count += chunking.pieces_in(file);
-                    shared = (len <= SMALL).then_some(len);
+                    shared = (len <= size).then_some(len);
                 }
             }
         }
