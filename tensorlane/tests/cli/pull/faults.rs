@@ -141,11 +141,7 @@ fn a_name_in_the_servers_error_stays_text() {
     let folders = Folders::new();
     let server = serve(&folders.from);
     write(folders.from.join("a\x1b[2J\nb"), "");
-    assert_fails(
-        &run(&mut pull(&server.address, &folders.to)),
-        1,
-        &["a\\u001b[2J\\u000ab was added"],
-    );
+    assert_fails(&run(&mut pull(&server.address, &folders.to)), 1, &["a\\u001b[2J\\nb was added"]);
 }
 
 #[test]
