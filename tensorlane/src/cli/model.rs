@@ -10,7 +10,9 @@ use std::{
 use safetensors::tensor::Metadata;
 use tensorlane::{Code, Error, Result};
 
-use super::serve::USE_SERVE;
+/// For those who give `send` or `recv` what they cannot take.
+pub(super) const USE_SERVE: &str =
+    "`tensorlane serve PATH` and `tensorlane pull ADDR DEST` move a whole folder, or any file";
 
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;

@@ -10,9 +10,6 @@ use super::{Failure, files::Source, options::Options, progress, report::print_li
 
 /// The name of its worker, by which a pull knows it.
 pub(super) const SERVER: &str = "serve";
-/// For those who give `send` or `recv` what they cannot take.
-pub(super) const USE_SERVE: &str =
-    "`tensorlane serve PATH` and `tensorlane pull ADDR DEST` move a whole folder, or any file";
 const REDRAW: Duration = Duration::from_millis(500);
 
 #[derive(Args)]

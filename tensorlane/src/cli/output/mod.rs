@@ -17,7 +17,7 @@ use tempfile::TempPath;
 use tensorlane::{Error, Result};
 
 pub(super) use self::replaced::Replaced;
-use super::serve::USE_SERVE;
+use super::model::USE_SERVE;
 
 const PREFIX: &str = ".tensorlane-";
 
