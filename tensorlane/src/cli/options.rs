@@ -95,7 +95,7 @@ pub(super) fn connect(worker: &Worker, address: &str) -> Result<WorkerName, Fail
 }
 
 /// While setting up, a bad argument can only have come from the command line.
-fn classify(error: Error) -> Failure {
+pub(super) fn classify(error: Error) -> Failure {
     if error.code() == Code::InvalidArgument {
         Failure::Usage(error)
     } else {

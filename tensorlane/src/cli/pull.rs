@@ -48,8 +48,7 @@ impl Pull {
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         let (worker, download, listing) = self.open(options, options.encrypt)?;
         let pulled = self.pull(&worker, &download, listing, options);
-        let _ = download.close().wait();
-        let _ = block_on(worker.close(None));
+        close(&worker, download);
         Ok(pulled.map_err(|error| match (error.code(), error.remedy()) {
             (Code::Unavailable | Code::DeadlineExceeded, None) => {
                 error.with_remedy("pull again, which resumes")
@@ -83,8 +82,7 @@ impl Pull {
         let listing = Listing::decode(&description).map_err(|error| error.with_peer(&server))?;
         if listing.encrypts && !encrypt {
             // Or the files would go from relay to relay in the clear.
-            let _ = download.close().wait();
-            let _ = block_on(worker.close(None));
+            close(&worker, download);
             return self.open(options, true);
         }
         Ok((worker, download, listing))
@@ -128,6 +126,12 @@ impl Pull {
             String::from_iter(parts.into_iter().flatten()),
         ))
     }
+}
+
+/// Lets other pulls finish what they take from this one.
+fn close(worker: &Worker, download: Download) {
+    let _ = download.close().wait();
+    let _ = block_on(worker.close(None));
 }
 
 /// Any port on the address of this host from which `server` is reached. No packet is sent.

@@ -12,14 +12,19 @@ use transport_core::monitor::Escaped;
 /// Prints a line, and flushes it for whoever is waiting at the other end of a pipe. Line feeds are
 /// kept, so a peer's words have to be [`Escaped`] already. JSON keeps its meaning.
 pub(super) fn print_line(line: impl Display) -> Result<()> {
-    let (text, mut stdout) = (line.to_string(), io::stdout().lock());
-    let written = text.split('\n').try_for_each(|line| writeln!(stdout, "{}", Escaped(line)));
-    match written.and_then(|()| stdout.flush()) {
-        // A reader that only wanted the first line does not undo the work.
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::io("standard output", cause))
-        }
-        _ => Ok(()),
+    let text = line.to_string();
+    let lines = text.split('\n').map(|line| format!("{}\n", Escaped(line)));
+    // A reader that only wanted the first line does not undo the work.
+    print_raw(&String::from_iter(lines)).map(drop)
+}
+
+/// Writes and flushes text whose peers' words are escaped, and returns whether it has a reader.
+pub(super) fn print_raw(text: &str) -> Result<bool> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(true),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(cause) => Err(Error::io("standard output", cause)),
     }
 }
 

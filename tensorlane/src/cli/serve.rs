@@ -23,12 +23,10 @@ pub(super) struct Serve {
 
 impl Serve {
     pub(super) fn run(self, options: &Options) -> Result<(), Failure> {
-        let source = Arc::new(Source::open(&self.path)?);
-        let mut listing = source.listing().clone();
-        listing.encrypts = options.encrypt;
+        let source = Arc::new(Source::open(&self.path, options.encrypt)?);
+        let listing = source.listing();
         let description = listing.encode().map_err(|error| error.context(self.path.display()))?;
         let served = format!("{}, {}", files(listing.file_count()), DecimalBytes(listing.bytes()));
-        drop(listing);
 
         let worker = options.start(options.builder(SERVER).listen(&self.listen))?;
         let origin = Origin::start(&worker, description, source)?;

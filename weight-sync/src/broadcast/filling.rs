@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use transport_core::{Code, Error, Result, Tensor, async_trait};
 
-use super::{Replica, store::RelayStore};
+use super::store::RelayStore;
 use crate::{
     bytes::{Digest, digest_of},
     counters::Meter,
@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub struct Filling {
-    pub store: Arc<RelayStore<dyn Replica>>,
+    pub store: Arc<RelayStore>,
     pub sources: Sources,
     pub meter: Arc<Meter>,
 }
@@ -42,7 +42,7 @@ impl Filling {
 }
 
 fn keep(
-    store: &RelayStore<dyn Replica>,
+    store: &RelayStore,
     (index, bytes, digest): (usize, &[u8], Digest),
     guess: Option<usize>,
 ) -> Result<()> {

@@ -8,7 +8,7 @@ use std::sync::{
 use tokio::sync::{Notify, OwnedSemaphorePermit};
 use transport_core::{DType, DeviceId, Error, Result, Tensor, Worker, async_trait};
 
-use super::{Chunks, Original};
+use super::{Chunks, Original, Replica};
 use crate::{
     bytes::{Digest, digest_of},
     task::blocking,
@@ -90,14 +90,14 @@ impl Store for CheckStore {
 }
 
 /// Passes on the origin's digests, so a replica that has been damaged spoils no other.
-pub struct RelayStore<C: ?Sized> {
-    pub replica: Arc<Digested<C>>,
+pub struct RelayStore {
+    pub replica: Arc<Digested<dyn Replica>>,
     held: AtomicUsize,
     changed: Notify,
 }
 
-impl<C: Chunks + ?Sized> RelayStore<C> {
-    pub fn new(replica: Digested<C>) -> Self {
+impl RelayStore {
+    pub fn new(replica: Digested<dyn Replica>) -> Self {
         Self { replica: Arc::new(replica), held: AtomicUsize::new(0), changed: Notify::new() }
     }
 
@@ -113,7 +113,7 @@ impl<C: Chunks + ?Sized> RelayStore<C> {
 }
 
 #[async_trait]
-impl<C: Chunks + ?Sized> Store for RelayStore<C> {
+impl Store for RelayStore {
     fn max_copies(&self) -> usize {
         RELAY_WINDOW
     }

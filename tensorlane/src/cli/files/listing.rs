@@ -18,7 +18,7 @@ const MAX_PATH: usize = 4095;
 
 const PARTIAL: (&str, &str) = (".tensorlane-", ".part");
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(in crate::cli) struct Listing {
     /// The mode of the folder that is served. With none, this is one file.
     pub(super) root: Option<u32>,
@@ -34,7 +34,7 @@ pub(in crate::cli) struct Listing {
     pub(in crate::cli) encrypts: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Entry<T> {
     /// Below the root.
     pub(super) path: OsString,

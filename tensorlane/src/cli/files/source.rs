@@ -42,8 +42,9 @@ struct Scan {
 }
 
 impl Source {
-    pub(in crate::cli) fn open(path: &Path) -> Result<Self> {
-        let scan = Scan::of(path)?;
+    pub(in crate::cli) fn open(path: &Path, encrypts: bool) -> Result<Self> {
+        let mut scan = Scan::of(path)?;
+        scan.listing.encrypts = encrypts;
         let source = Self { path: path.into(), chunking: Chunking::new(&scan.listing), scan };
         for path in (0..source.scan.stamps.len()).map(|file| source.path_of(file)) {
             rustix::fs::access(&path, Access::READ_OK)

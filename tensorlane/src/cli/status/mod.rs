@@ -20,7 +20,7 @@ use transport_core::{
 use self::{rates::Sample, screen::Screen};
 use super::{
     Failure,
-    options::{Options, seconds},
+    options::{Options, classify, seconds},
 };
 
 /// The time over which the first rates are taken.
@@ -48,10 +48,7 @@ impl Status {
             None => Secret::from_environment(),
         };
         let observer = Observer::new(address, secret.map_err(Failure::Usage)?);
-        let observer = observer.map_err(|error| match error.code() {
-            Code::InvalidArgument => Failure::Usage(error),
-            _ => Failure::Failed(error),
-        })?;
+        let observer = observer.map_err(classify)?;
         let limit = options.connect_limit.unwrap_or(HANDSHAKE_LIMIT);
         let lines = |sample: &Sample| match options.json {
             true => vec![json::status(sample).to_string()],

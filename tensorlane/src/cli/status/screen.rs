@@ -1,13 +1,15 @@
 //! Standard output, for one status or for one after another.
 
 use std::{
-    io::{ErrorKind, IsTerminal, Write, stdout},
+    io::{IsTerminal, stdout},
     time::{Duration, Instant},
 };
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tensorlane::{Error, Result};
+use tensorlane::Result;
 use transport_core::monitor::Escaped;
+
+use crate::cli::report::print_raw;
 
 const HOME: &str = "\x1b[H";
 const ERASE_SCREEN: &str = "\x1b[2J";
@@ -54,11 +56,7 @@ impl Screen {
             }
             Mode::Redraw => format!("{}{}", if is_first { ERASE_SCREEN } else { "" }, frame(lines)),
         };
-        let mut stdout = stdout().lock();
-        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-            Err(cause) if cause.kind() == ErrorKind::BrokenPipe => self.has_reader = false,
-            written => written.map_err(|cause| Error::io("standard output", cause))?,
-        }
+        self.has_reader &= print_raw(&text)?;
         Ok(())
     }
 

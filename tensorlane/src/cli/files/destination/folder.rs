@@ -67,8 +67,7 @@ impl Folder {
         let mut inner = None::<OwnedFd>;
         for step in folder {
             let outer = inner.as_ref().map_or(self.root.as_fd(), AsFd::as_fd);
-            let flags = FOLDER | OFlags::NOFOLLOW | OFlags::PATH;
-            inner = Some(rustix::fs::openat(outer, step, flags, Mode::empty())?);
+            inner = Some(enter(outer, step)?);
         }
         Ok(change(inner.as_ref().map_or(self.root.as_fd(), AsFd::as_fd), name)?)
     }
@@ -80,10 +79,7 @@ impl Folder {
             name,
             Mode::from_raw_mode(mode),
         ) {
-            Err(Errno::EXIST) => {
-                let flags = FOLDER | OFlags::NOFOLLOW | OFlags::PATH;
-                rustix::fs::openat(at, name, flags, Mode::empty()).map(|_| false)
-            }
+            Err(Errno::EXIST) => enter(at, name).map(|_| false),
             made => made.map(|()| true),
         };
         self.at(listed, make).map_err(|cause| match cause.kind() {
@@ -130,6 +126,11 @@ impl Folder {
             removed => removed,
         })
     }
+}
+
+/// Opens a folder within another. It fails on a link.
+fn enter(outer: BorrowedFd<'_>, name: &OsStr) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::openat(outer, name, FOLDER | OFlags::NOFOLLOW | OFlags::PATH, Mode::empty())
 }
 
 pub(super) const MAKE_ROOM: &str = "make room, and pull again, which resumes";
